@@ -1,0 +1,46 @@
+"""Check compiled firmware against its float model, and count its cycles."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from harness.errors import CheckFailed, Fault, HarnessError
+
+if TYPE_CHECKING:
+    from harness.calling.values import Input, Output
+    from harness.checks.agreement import assert_agrees
+    from harness.checks.budget import assert_budget
+    from harness.emulator.emulator import Emulator
+    from harness.firmware.build import build
+
+__all__ = [
+    "CheckFailed",
+    "Emulator",
+    "Fault",
+    "HarnessError",
+    "Input",
+    "Output",
+    "assert_agrees",
+    "assert_budget",
+    "build",
+]
+
+# pytest imports this package in every run, so NumPy, Numba and Unicorn wait for the first use of a name.
+_MODULES = {
+    "Emulator": "harness.emulator.emulator",
+    "Input": "harness.calling.values",
+    "Output": "harness.calling.values",
+    "assert_agrees": "harness.checks.agreement",
+    "assert_budget": "harness.checks.budget",
+    "build": "harness.firmware.build",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'harness' has no attribute {name!r}")
+    globals()[name] = value = getattr(import_module(_MODULES[name]), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,30 @@
+"""The exceptions that users see."""
+
+from typing import Any
+
+
+class HarnessError(Exception):
+    """The harness could not do what was asked."""
+
+
+class Fault(HarnessError):
+    """The firmware crashed, hung, overflowed its stack or overran a buffer. The target has been reset."""
+
+    cause: str = ""
+    place: str = ""  # function, file and line as text
+    function: str | None = None
+    file: str | None = None
+    line: int | None = None
+    address: int | None = None  # of the instruction
+    row: int = 0  # of the batch
+    cycles: int = 0  # that the row had run
+
+
+class CheckFailed(AssertionError):
+    """A check found an input on which the firmware is wrong or over budget."""
+
+    input: Any = None  # shrunk; a tuple if the model has several inputs
+
+
+class CheckFaulted(CheckFailed, Fault):
+    """A check found an input on which the firmware faults. It is caught as either."""

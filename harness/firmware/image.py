@@ -1,0 +1,251 @@
+"""An ELF file: its sections, symbols, core and sizes."""
+
+import difflib
+import hashlib
+import io
+import os
+import re
+import struct
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from elftools.elf.constants import SH_FLAGS
+from elftools.elf.elffile import ELFFile
+
+from harness.errors import HarnessError
+from harness.firmware.cores import CORES, Core
+from harness.firmware.dwarf import DebugInfo, Signature, reading
+
+MAX_FILE_BYTES = 512 << 20
+
+# Tag_CPU_arch in Arm's "Addenda to the ABI" (ABI-addenda32), and the cores of each. The first is the slowest.
+_FAMILIES = {
+    10: ["cortex-m3"],
+    11: ["cortex-m0", "cortex-m0plus"],
+    12: ["cortex-m0", "cortex-m0plus"],
+    13: ["cortex-m4"],
+}
+_ARMV7, _ARMV7EM, _FPV5 = 10, 13, (7, 8)
+_EF_ARM_ABI_FLOAT_HARD = 0x400
+_CONSTRUCTOR_TYPES = ("SHT_PREINIT_ARRAY", "SHT_INIT_ARRAY")
+_STT_OBJECT, _STT_FUNC = 1, 2
+
+
+@dataclass(frozen=True)
+class Section:
+    name: str
+    address: int  # where it is when the firmware runs
+    load_address: int  # where its contents are in flash
+    size: int
+    data: bytes  # empty for .bss and its like
+    in_ram: bool
+
+    @property
+    def end(self) -> int:
+        return self.address + self.size
+
+
+@dataclass(frozen=True)
+class Symbol:
+    name: str
+    address: int  # without the Thumb bit
+    size: int
+    is_code: bool
+    is_variable: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Function:
+    name: str
+    address: int
+    signature: Signature | None  # None without DWARF
+
+
+class Image:
+    """A linked Cortex-M program. The file is read once, so a rebuild does not disturb a running test."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        contents = read_elf(path)
+        self.path = Path(path)
+        self.sha256 = hashlib.sha256(contents).hexdigest()
+        with reading(self.path):
+            self._elf = ELFFile(io.BytesIO(contents))
+            self._check_header(len(contents))
+            self._attributes = self._read_attributes()
+            self._check_architecture()
+            self.sections = self._read_sections()
+            self.symbols = self._read_symbols()
+        self.debug = DebugInfo(self._elf, self.path, any(s.is_code and s.size and not s.address for s in self.symbols))
+        self.hard_float = bool(self._elf["e_flags"] & _EF_ARM_ABI_FLOAT_HARD)
+        self.flash_bytes = sum(len(section.data) for section in self.sections)
+        self.ram_bytes = sum(section.size for section in self.sections if section.in_ram)
+        self._named: dict[str, list[Symbol]] = defaultdict(list)
+        for symbol in self.symbols:
+            self._named[symbol.name].append(symbol)
+        self._functions: dict[str, Function] = {}
+
+    def core(self) -> Core:
+        """The core that the image was built for; where it names only an architecture, that one's slowest core."""
+        architecture = self._attributes.get("TAG_CPU_ARCH")
+        named = {str(self._attributes.get("TAG_CPU_NAME")).lower(), *self.debug.mcpu_flags()}
+        fpv5 = self._attributes.get("TAG_FP_ARCH") in _FPV5
+        if architecture == _ARMV7EM and (fpv5 or any(name.startswith("cortex-m7") for name in named)):
+            raise HarnessError(f"{self.path} is built for Cortex-M7, which has no cycle model; build it for cortex-m4")
+        if architecture is None:
+            raise HarnessError(f"{self.path} does not say which core it is for; pass core=, one of {', '.join(CORES)}")
+        families = _FAMILIES[architecture]
+        cores = [core for core in CORES.values() if core.name in named and core.family in families]
+        return min(cores, key=lambda c: (-c.multiply_cycles, families.index(c.family)), default=CORES[families[0]])
+
+    def function(self, name: str) -> Function:
+        if not isinstance(name, str):
+            raise HarnessError(f"expected a function's name as text, got {name!r}")
+        if name not in self._functions:
+            addresses = {symbol.address for symbol in self._named.get(name, ()) if symbol.is_code}
+            if not addresses:
+                raise HarnessError(self._explain_missing(name))
+            if len(addresses) > 1:
+                raise HarnessError(f"{self.path.name} has {len(addresses)} functions named {name!r}; rename one")
+            address = addresses.pop()
+            self._functions[name] = Function(name, address, self.debug.signature(name, address))
+        return self._functions[name]
+
+    def address_of(self, name: str) -> int | None:
+        return self._named[name][0].address if name in self._named else None
+
+    def function_at(self, address: int) -> Symbol | None:
+        """The function that holds `address`. Assembly often gives no size, so a sizeless one runs up to the next."""
+        below = [symbol for symbol in self.symbols if symbol.is_code and symbol.address <= address]
+        holding = [symbol for symbol in below if address < symbol.address + symbol.size]
+        nearest = max(holding or below, key=lambda symbol: (symbol.address, -len(symbol.name)), default=None)
+        return nearest if nearest and (holding or not nearest.size) else None
+
+    @cached_property
+    def vectors(self) -> tuple[int, int] | None:
+        """The first stack pointer and the reset handler, if the image has a vector table."""
+        loaded = [section for section in self.sections if len(section.data) >= 8]
+        code = {symbol.address | 1 for symbol in self.symbols if symbol.is_code}
+        for section in loaded:
+            stack, reset = struct.unpack_from("<II", section.data)
+            placed = section is loaded[0] or re.search("vec|isr", section.name) or reset == self._elf["e_entry"]
+            if placed and reset in code and stack and stack % 4 == 0:
+                return stack, reset - 1
+        return None
+
+    def constructors(self) -> list[int]:
+        addresses = []
+        for kind, prefix in zip(_CONSTRUCTOR_TYPES, ("__preinit_array", "__init_array"), strict=True):
+            start, end = self.address_of(f"{prefix}_start"), self.address_of(f"{prefix}_end")
+            if start is None or end is None:
+                table = b"".join(section.data() for section in self._elf.iter_sections(kind))
+            else:
+                holders = [section for section in self.sections if section.address <= start < section.end]
+                table = b"".join(s.data[start - s.address : end - s.address] for s in holders)
+            addresses += [address & ~1 for (address,) in struct.iter_unpack("<I", table)]
+        return addresses
+
+    def _explain_missing(self, name: str) -> str:
+        names = sorted({symbol.name for symbol in self.symbols if symbol.is_code})
+        if name in self._named:
+            return f"{name!r} in {self.path.name} is data, not a function"
+        if clones := [other for other in names if other.startswith(f"{name}.")]:
+            return f"the compiler replaced {name!r} by {clones[0]}, with other arguments; make it non-static"
+        mangled = [other for other in names if other.startswith("_Z") and f"{len(name)}{name}" in other]
+        if near := mangled[:3] or difflib.get_close_matches(name, names):
+            return f"{self.path.name} has no function {name!r}; did you mean {' or '.join(map(repr, near))}?"
+        return (
+            f"{self.path.name} has no function {name!r}; check the name, and that it was neither inlined "
+            f"(make it non-static) nor discarded (link with -Wl,-u,{name})"
+        )
+
+    def _check_header(self, file_bytes: int) -> None:
+        elf = self._elf
+        if elf["e_machine"] != "EM_ARM" or elf.elfclass != 32 or not elf.little_endian:
+            order = "" if elf.little_endian else "big-endian "
+            raise HarnessError(
+                f"{self.path} is built for {order}{elf.get_machine_arch()}; "
+                "expected little-endian Arm Cortex-M, so pass the cross-compiled firmware"
+            )
+        if elf["e_type"] != "ET_EXEC":
+            raise HarnessError(f"{self.path} is an object file or library; pass the linked firmware")
+        needed = elf["e_shoff"] + elf["e_shnum"] * elf["e_shentsize"]
+        if needed <= file_bytes:
+            stored = [section for section in elf.iter_sections() if section["sh_type"] != "SHT_NOBITS"]
+            needed = max((section["sh_offset"] + section["sh_size"] for section in stored), default=0)
+        if needed > file_bytes:
+            raise HarnessError(
+                f"{self.path} is cut short: {file_bytes:,} bytes of at least {needed:,}; copy or build it again"
+            )
+
+    def _read_attributes(self) -> dict[str, Any]:
+        return {
+            attribute.tag: attribute.value
+            for section in self._elf.iter_sections("SHT_ARM_ATTRIBUTES")
+            for vendor in section.iter_subsections("aeabi")
+            for scope in vendor.iter_subsubsections()
+            for attribute in scope.iter_attributes()
+        }
+
+    def _check_architecture(self) -> None:
+        architecture = self._attributes.get("TAG_CPU_ARCH")
+        microcontroller = architecture != _ARMV7 or self._attributes.get("TAG_CPU_ARCH_PROFILE") == ord("M")
+        if architecture is not None and not (architecture in _FAMILIES and microcontroller):
+            name = self._attributes.get("TAG_CPU_NAME", architecture)
+            raise HarnessError(
+                f"{self.path} is built for Arm {name}, which has no cycle model; build it for Cortex-M0, M0+, M3 or M4"
+            )
+
+    def _read_sections(self) -> list[Section]:
+        segments = list(self._elf.iter_segments("PT_LOAD"))
+        sections = []
+        for raw in self._elf.iter_sections():
+            flags, address, kind = raw["sh_flags"], raw["sh_addr"], raw["sh_type"]
+            if not flags & SH_FLAGS.SHF_ALLOC or not raw["sh_size"]:
+                continue
+            data = b"" if kind == "SHT_NOBITS" else raw.data()
+            homes = [s for s in segments if data and 0 <= raw["sh_offset"] - s["p_offset"] < s["p_filesz"]]
+            load_address = homes[0]["p_paddr"] + raw["sh_offset"] - homes[0]["p_offset"] if homes else address
+            # Constructor tables are marked writable though they live in flash, and so is a .text that takes them in.
+            only_marked = flags & SH_FLAGS.SHF_EXECINSTR or kind in (*_CONSTRUCTOR_TYPES, "SHT_FINI_ARRAY")
+            writable = flags & SH_FLAGS.SHF_WRITE and (not only_marked or address >> 29 == 1)
+            in_ram = bool(writable) or not data or load_address != address
+            sections.append(Section(raw.name, address, load_address, raw["sh_size"], data, in_ram))
+        if not any(section.data for section in sections):
+            raise HarnessError(f"{self.path} holds no code; pass the linked firmware, not a file of debug information")
+        return sorted(sections, key=lambda section: section.address)
+
+    def _read_symbols(self) -> list[Symbol]:
+        table = next(self._elf.iter_sections("SHT_SYMTAB"), None)
+        if table is None:
+            raise HarnessError(f"{self.path} is stripped of its symbols; pass the ELF from before strip, built with -g")
+        names = table.stringtable.data()
+        executable = {i for i, s in enumerate(self._elf.iter_sections()) if s["sh_flags"] & SH_FLAGS.SHF_EXECINSTR}
+        symbols = []
+        # pyelftools takes 30 microseconds a symbol, and large images have tens of thousands.
+        for offset, value, size, info, _, section in struct.iter_unpack("<IIIBBH", table.data()):
+            name = names[offset : names.index(0, offset)].decode(errors="replace")
+            kind, is_global = info & 15, info >> 4 != 0
+            if section and name and kind <= _STT_FUNC and not name.startswith("$"):
+                label = kind == 0 and is_global and section in executable  # assembly without a .type line
+                is_code = kind == _STT_FUNC or label
+                symbols.append(Symbol(name, value & ~1 if is_code else value, size, is_code, kind == _STT_OBJECT))
+        return symbols
+
+
+def read_elf(path: str | os.PathLike[str]) -> bytes:
+    if not isinstance(path, str | os.PathLike):
+        raise HarnessError(f"expected the path of an ELF file, got {path!r:.60}")
+    path = Path(path)
+    try:
+        if (size := path.stat().st_size) > MAX_FILE_BYTES:
+            raise HarnessError(f"{path} has {size:,} bytes; an ELF file may have {MAX_FILE_BYTES:,} at most")
+        contents = path.read_bytes()
+    except OSError as error:
+        raise HarnessError(f"cannot read {path}: {error.strerror}; build the firmware or correct the path") from None
+    if not contents.startswith(b"\x7fELF"):
+        seen = f"starts with {contents[:8]!r}" if contents else "is empty"
+        raise HarnessError(f"{path} is not an ELF file (it {seen}); pass the linker's .elf, not a .hex or .bin")
+    return contents
