@@ -1,0 +1,135 @@
+"""What goes into and comes out of a model, and exact conversion to C's number types."""
+
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from harness.errors import HarnessError
+
+Array = NDArray[Any]
+Shape = int | Sequence[int]
+
+MAX_BUFFER_BYTES = 16 << 20  # all buffers of one call together
+
+
+class _Tensor:
+    def __init__(self, dtype: DTypeLike, shape: Shape) -> None:
+        self.dtype = number_type(dtype)
+        sizes: Any = shape if isinstance(shape, Sequence) else (shape,)
+        if not all(isinstance(size, numbers.Integral) and int(size) > 0 for size in sizes):
+            raise HarnessError(f"a shape is a positive integer or a tuple of them, got {shape!r}")
+        self.shape = tuple(map(int, sizes))
+        self.size = math.prod(self.shape)
+        self.nbytes = self.size * self.dtype.itemsize
+        if self.nbytes > MAX_BUFFER_BYTES:
+            raise HarnessError(f"shape {self.shape} needs {self.nbytes:,} bytes; the limit is {MAX_BUFFER_BYTES:,}")
+
+
+class Input(_Tensor):
+    """An argument that changes with each prediction. An empty shape is passed by value, any other by pointer."""
+
+    def __init__(
+        self, dtype: DTypeLike, shape: Shape = (), *, min_value: float | None = None, max_value: float | None = None
+    ) -> None:
+        super().__init__(dtype, shape)
+        low, high = limits(self.dtype)
+        self._bounded = min_value is not None or max_value is not None
+        self.min_value = low if min_value is None else scalar(min_value, self.dtype, "min_value")
+        self.max_value = high if max_value is None else scalar(max_value, self.dtype, "max_value")
+        if not low <= self.min_value <= self.max_value <= high:
+            raise HarnessError(f"expected finite bounds with min_value <= max_value, got {min_value} and {max_value}")
+
+    def batch(self, values: object, what: str) -> Array:
+        """`values` as an array of this type with one row per prediction."""
+        rows = convert(values, self.dtype, what)
+        if rows.ndim == 0 or rows.shape[1:] != self.shape:
+            wanted = str(("n", *self.shape)).replace("'", "")
+            advice = "wrap a single input in a list" if rows.shape == self.shape else "reshape it, or correct the Input"
+            raise HarnessError(f"{what} needs shape {wanted}, one row per prediction, but has {rows.shape}; {advice}")
+        if self._bounded and rows.size and not self.min_value <= rows.min() <= rows.max() <= self.max_value:
+            raise HarnessError(
+                f"{what} must lie in {self.min_value}..{self.max_value}, but spans {rows.min()}..{rows.max()}; "
+                "clip it, or widen the Input"
+            )
+        return rows
+
+    def __repr__(self) -> str:
+        bounds = f", min_value={self.min_value}, max_value={self.max_value}" if self._bounded else ""
+        return f"Input(np.{self.dtype}, {self.shape}{bounds})"
+
+
+class Output(_Tensor):
+    """A buffer that the function fills. It starts as zeros. Real value = (raw - zero_point) * scale."""
+
+    def __init__(self, dtype: DTypeLike, shape: Shape = (), *, scale: float = 1, zero_point: float = 0) -> None:
+        super().__init__(dtype, shape)
+        if not (is_finite(scale) and is_finite(zero_point) and scale):
+            raise HarnessError(
+                f"expected a finite, non-zero scale and a finite zero_point, got {scale!r}, {zero_point!r}"
+            )
+        self.scale = scale
+        self.zero_point = zero_point
+
+    def real(self, raw: Array) -> Array:
+        return (raw.astype(np.float64) - self.zero_point) * self.scale
+
+    def __repr__(self) -> str:
+        return f"Output(np.{self.dtype}, {self.shape}, scale={self.scale}, zero_point={self.zero_point})"
+
+
+def is_finite(value: object) -> bool:
+    return isinstance(value, numbers.Real) and math.isfinite(value)
+
+
+def number_type(dtype: Any) -> np.dtype[Any]:
+    try:
+        found: np.dtype[Any] = np.dtype(dtype)
+    except TypeError:
+        found = np.dtype(object)
+    if dtype is None or dtype is int or dtype is float or found.kind not in "biuf" or found.itemsize > 8:
+        raise HarnessError(f"expected a sized number type such as np.int16 or np.float32, got {dtype!r}")
+    return found.newbyteorder("=")
+
+
+def limits(dtype: np.dtype[Any]) -> tuple[Any, Any]:
+    if dtype.kind == "f":
+        return -float(np.finfo(dtype).max), float(np.finfo(dtype).max)
+    bits = 1 if dtype.kind == "b" else dtype.itemsize * 8
+    return (-(1 << bits - 1), (1 << bits - 1) - 1) if dtype.kind == "i" else (0, (1 << bits) - 1)
+
+
+def convert(values: object, dtype: np.dtype[Any], what: str) -> Array:
+    """`values` as `dtype`. Floats round to a narrower float; nothing is wrapped, truncated or overflowed."""
+    if isinstance(values, np.ndarray) and values.dtype == dtype:
+        return np.asarray(values)
+    try:
+        array = np.asarray(values)
+        if array.dtype.kind == "f" and dtype.kind != "f" and dtype.itemsize == 8 and isinstance(values, list | tuple):
+            array = np.asarray(values, object)  # NumPy rounds a mix of small and huge integers to floats
+    except ValueError:
+        raise HarnessError(f"{what} has rows of different lengths; expected a rectangular array of {dtype}") from None
+    python_numbers = array.dtype.kind == "O" and all(map(is_finite, array.flat))
+    if array.dtype.kind not in "biuf" and not python_numbers:
+        raise HarnessError(f"{what} must be numbers of type {dtype}, got {values!r:.60}")
+    low, high = limits(dtype)
+    checked = array[np.isfinite(array)] if dtype.kind == array.dtype.kind == "f" else array
+    if checked.size:
+        for extreme in np.array([checked.min(), checked.max()], checked.dtype).tolist():
+            if not low <= extreme <= high:
+                raise HarnessError(f"{what} has the value {extreme}, outside {dtype}'s {low}..{high}; scale or clip it")
+    converted = array.astype(dtype)
+    if dtype.kind != "f" and array.dtype.kind in "fO" and (fractions := array[converted != array]).size:
+        raise HarnessError(f"{what} has the value {fractions[0]}, but {dtype} holds whole numbers; quantise it first")
+    return converted
+
+
+def scalar(value: object, dtype: np.dtype[Any], what: str) -> Any:
+    """One Python number that `dtype` holds exactly."""
+    array = convert(value, dtype, what)
+    if array.ndim:
+        raise HarnessError(f"{what} must be one number, got an array of shape {array.shape}")
+    return int(array) if dtype.kind == "b" else array.item()

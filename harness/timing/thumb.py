@@ -1,0 +1,143 @@
+"""Decode Thumb code into the facts that timing needs.
+
+Capstone supplies names and operands. Its lists of registers read and written, and its jump group, have gaps, so
+those are worked out here.
+"""
+
+import enum
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import capstone
+from capstone import arm
+
+SP, LR, PC = 13, 14, 15
+S0 = 32  # single-precision registers are numbered from here
+
+_CORE_REGISTERS = {getattr(arm, f"ARM_REG_R{n}"): n for n in range(16)}
+_REGISTERS: dict[int, tuple[int, ...]] = {
+    **{code: (n,) for code, n in _CORE_REGISTERS.items()},
+    **{getattr(arm, f"ARM_REG_S{n}"): (S0 + n,) for n in range(32)},
+    **{getattr(arm, f"ARM_REG_D{n}"): (S0 + 2 * n, S0 + 2 * n + 1) for n in range(32)},
+}
+
+_BRANCHES = {"b", "bl", "bx", "blx", "cbz", "cbnz", "tbb", "tbh"}
+_NO_RESULT = _BRANCHES | {"cmp", "cmn", "tst", "teq", "msr", "vcmp", "vcmpe", "vmsr"}
+_TWO_RESULTS = ("umull", "smull", "umlal", "smlal", "smlsld", "umaal")
+_LISTS = ("ldm", "stm", "push", "pop", "vldm", "vstm", "vpush", "vpop")
+
+
+class OperandCost(enum.IntEnum):
+    UDIV = enum.auto()
+    SDIV = enum.auto()
+    UMULL = enum.auto()
+    SMULL = enum.auto()
+    UMLAL = enum.auto()
+    SMLAL = enum.auto()
+
+
+@dataclass(frozen=True)
+class Access:
+    """A load or store, whose lowest address is base + (index << shift) + offset."""
+
+    loads: bool
+    base: int
+    index: int | None
+    shift: int
+    offset: int
+    nbytes: int
+    single: bool  # one core register; otherwise the address must be a multiple of 4
+    step: int  # added to the base afterwards
+
+    @property
+    def address_registers(self) -> set[int]:
+        return {self.base} if self.index is None else {self.base, self.index}
+
+    @property
+    def words(self) -> int:
+        return (self.nbytes + 3) // 4
+
+
+@dataclass(frozen=True)
+class Instruction:
+    address: int
+    size: int
+    name: str  # without condition, flag and width suffixes
+    text: str
+    in_it: bool  # it belongs to an IT block
+    condition: int | None  # the architecture's number, 0 for EQ
+    results: tuple[int, ...] = ()  # registers written, but for a base that is written back
+    sources: tuple[int, ...] = ()  # registers named as data, in order
+    immediate: int | None = None
+    shift: int | None = 0  # the left shift of the last source; None for any other kind of shift
+    access: Access | None = None
+
+    @property
+    def end(self) -> int:
+        return self.address + self.size
+
+    @property
+    def is_branch(self) -> bool:
+        return self.name in _BRANCHES or PC in self.results
+
+    @property
+    def is_float(self) -> bool:
+        return self.name.startswith("v")
+
+
+@lru_cache(maxsize=1 << 14)
+def decode(code: bytes, address: int, it_state: int = 0) -> tuple[Instruction, ...]:
+    """Decode up to the first unknown encoding. `it_state` is EPSR's ITSTATE, for code that starts inside IT."""
+    decoder = capstone.Cs(capstone.CS_ARCH_ARM, capstone.CS_MODE_THUMB | capstone.CS_MODE_MCLASS)
+    decoder.detail = True
+    prefix = bytes([it_state, 0xBF]) if it_state else b""  # ITSTATE is encoded like the IT that would set it
+    instructions, left = [], 0
+    for raw in decoder.disasm(prefix + code, address - len(prefix)):
+        instructions.append(_describe(raw, in_it=left > 0))
+        mask = raw.bytes[0] & 15
+        left = 5 - (mask & -mask).bit_length() if raw.id == arm.ARM_INS_IT else max(left - 1, 0)
+    return tuple(instructions[1:] if prefix else instructions)
+
+
+def _describe(raw: Any, in_it: bool) -> Instruction:
+    conditional = arm.ARM_CC_EQ <= raw.cc < arm.ARM_CC_AL and raw.id != arm.ARM_INS_IT
+    name = raw.insn_name()
+    if name == "hint" or raw.mnemonic.startswith("v"):
+        name = raw.mnemonic.split(".")[0][: -2 if conditional else None]
+    name = {"movs": "mov", "movw": "mov", "addw": "add", "subw": "sub", "trap": "udf"}.get(name, name)
+    operands = raw.operands
+    named = [_REGISTERS.get(operand.reg, ()) for operand in operands if operand.type == arm.ARM_OP_REG]
+    immediate = next((operand.imm for operand in operands if operand.type == arm.ARM_OP_IMM), None)
+    shifted = next((operand.shift for operand in operands if operand.shift.type), None)
+    shift = 0 if shifted is None else shifted.value if shifted.type == arm.ARM_SFT_LSL else None
+    memory = next((operand.mem for operand in operands if operand.type == arm.ARM_OP_MEM), None)
+
+    access = None
+    if name.startswith(_LISTS):
+        base = SP if name.endswith(("push", "pop")) else named.pop(0)[0]
+        nbytes = 4 * sum(map(len, named))
+        down = name.endswith(("push", "db"))
+        step = (-nbytes if down else nbytes) if raw.writeback or name.endswith(("push", "pop")) else 0
+        access = Access("ldm" in name or "pop" in name, base, None, 0, -nbytes if down else 0, nbytes, False, step)
+        outputs = len(named) if access.loads else 0
+    elif memory is not None and name.startswith(("ldr", "str", "vldr", "vstr")):
+        loads, exclusive = "ldr" in name, name.startswith("strex")
+        size = name.removesuffix("t")[-1]
+        nbytes = {"b": 1, "h": 2}.get(size) or 4 * sum(map(len, named[exclusive:]))
+        step = (memory.disp if immediate is None else immediate) if raw.writeback else 0
+        single = nbytes <= 4 and not name.startswith("v")
+        base, index = _CORE_REGISTERS[memory.base], _CORE_REGISTERS.get(memory.index)
+        access = Access(loads, base, index, shift or 0, memory.disp, nbytes, single, step)
+        outputs = len(named) if loads else int(exclusive)
+    elif name == "vmov" and len(named) > 2:  # two core registers, to or from a double or two singles
+        outputs = 1 if len(named[0]) == 2 else 2
+    else:
+        outputs = 0 if name in _NO_RESULT else 2 if name.startswith(_TWO_RESULTS) else 1
+
+    results, sources = sum(named[:outputs], ()), sum(named[outputs:], ())
+    if name in ("add", "sub", "lsl") and len(operands) == 2:
+        sources = results + sources
+    text = f"{raw.mnemonic} {raw.op_str}".strip()
+    condition = raw.cc - arm.ARM_CC_EQ if conditional else None
+    return Instruction(raw.address, raw.size, name, text, in_it, condition, results, sources, immediate, shift, access)
