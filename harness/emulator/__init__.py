@@ -1,0 +1,1 @@
+"""The target that runs firmware in Unicorn."""

@@ -1,0 +1,171 @@
+"""The table of edges that the meter reads: what each costs, and what to check on it."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from harness.calling.values import Array
+from harness.emulator.memory import Memory
+from harness.emulator.probes import REGISTER_IDS, Probe, memory_probes
+from harness.emulator.records import (
+    CCR,
+    CPACR,
+    EDGE,
+    FPU_ACCESS,
+    FORGOTTEN,
+    HOOKED,
+    NOWHERE,
+    PROBE,
+    UNALIGN_TRP,
+    WRITE,
+    Check,
+    edge_slot,
+)
+from harness.timing import Timing
+from harness.timing.thumb import Instruction, decode
+
+Block = tuple[Instruction, ...]
+
+# For EQ, CS, MI, VS, HI, GE and GT, bit NZCV says whether it holds (DDI 0403E, A7.3). The odd ones are their opposites.
+_CONDITIONS = (0xF0F0, 0xCCCC, 0xFF00, 0xAAAA, 0x0C0C, 0xAA55, 0x0A05)
+
+
+class Stopped(Exception):
+    """A run ended early. Without a `cause`, the machine's `stop` tells it. Without a `site`, the last block did it."""
+
+    def __init__(self, cause: str | None = None, site: int | None = None) -> None:
+        self.cause = cause
+        self.site = site
+
+
+class Edges:
+    def __init__(self, timing: Timing, memory: Memory, machine: Any) -> None:
+        self._timing = timing
+        self._memory = memory
+        self._machine = machine
+        self.hooked: dict[int, dict[Check, Probe]] = defaultdict(dict)
+        self.blocks: dict[int, Block] = {}
+        self.clear()
+
+    def clear(self) -> None:
+        # The last block's branch is still to be paid for. It stays, under a key that no block can have.
+        last = self.blocks.get(int(self._machine["previous"]))
+        self.blocks = {FORGOTTEN: last} if last else {}
+        self._machine["previous"] = FORGOTTEN if last else NOWHERE
+        self.hooked.clear()
+        self.traps_unaligned = self._wants_alignment()
+        self._ram_code: dict[int, Array] = {}
+        self._rows: dict[tuple[int, int], tuple[int, int, Array]] = {}
+        self._rebuild(1 << 10)
+
+    def outdated(self) -> bool:
+        """Whether the firmware has changed the alignment rule, or code in RAM, since the table was made."""
+        return self.traps_unaligned != self._wants_alignment() or any(
+            self._memory.read(block & 0xFFFF_FFFF, len(code)) != code.tobytes()
+            for block, code in self._ram_code.items()
+        )
+
+    def learn(self, previous: int, key: int, it_state: int, add_hook: Callable[[int], None]) -> None:
+        """Add the edge between two blocks. `add_hook` is given each address that newly needs a code hook."""
+        address = key & 0xFFFF_FFFF
+        block = self.blocks[key] = self.blocks.get(key) or self._decode(key, it_state)
+        returning = address == self._memory.return_address
+        before = self.blocks.get(previous, ())
+        if before and before[0].address == self._memory.return_address:
+            before = ()
+        last = before[-1] if before else None
+
+        cycles, early = 0, []
+        hooked: list[tuple[int, Probe]] = []
+        if key in self._ram_code:
+            code, host = self._ram_code[key], self._memory.host_address(address)
+            early.append(Probe(Check.SAME_CODE, address, shift=len(code), offset=host, value=code.ctypes.data))
+        if last and last.is_branch:
+            refill = self._timing.refill(before[-2] if len(before) > 1 else None, last, block[0])
+            if address != last.end or (last.condition is None and not last.name.startswith("cb")):
+                cycles += refill
+            elif last.name == "b" and last.condition is not None and (last.immediate or 0) & 0xFFFF_FFFF == address:
+                # Taken or not, it arrives here. Only the flags can tell.
+                holds = _CONDITIONS[last.condition >> 1] ^ (0xFFFF if last.condition & 1 else 0)
+                early.append(Probe(Check.CONDITION_CYCLES, last.address, offset=refill, value=holds))
+        if returning:
+            self._put(previous, key, cycles, 0, [*early, Probe(Check.NEXT_ROW, address)])
+            return
+
+        for instruction, cost in zip(block, self._timing.cycles(last, block), strict=True):
+            site = instruction.address
+            cycles += 1 if instruction.in_it else cost  # skipped, it costs 1
+            if instruction.in_it and cost > 1:
+                hooked.append((site, Probe(Check.CYCLES, site, value=cost - 1)))
+            if rule := self._timing.operand_cost(instruction):
+                first, second = (REGISTER_IDS[register] for register in instruction.sources)
+                hooked.append((site, Probe(Check.OPERAND_CYCLES, site, first, second, value=rule)))
+        if floating := next((instruction for instruction in block if instruction.is_float), None):
+            probe = Probe(Check.FPU_ON, floating.address)
+            if self._memory.read_word(CPACR) & FPU_ACCESS:
+                early.append(probe)
+            else:  # the block itself may turn it on
+                hooked.append((floating.address, probe))
+        if block[-1].name == "yield":
+            early.append(Probe(Check.YIELD, address, value=block[-1].end))
+
+        more_early, more_hooked = memory_probes(block, self._literal, self.traps_unaligned)
+        self._put(previous, key, cycles, len(block), early + more_early)
+        for site, probe in hooked + more_hooked:
+            if site not in self.hooked:
+                add_hook(site)
+            self.hooked[site][probe.check] = probe
+            self._put(HOOKED, site | 1 << 32, 0, 0, list(self.hooked[site].values()))
+
+    def _decode(self, key: int, it_state: int) -> Block:
+        address, size = key & 0xFFFF_FFFF, key >> 32
+        if not self._memory.holds_code(address):
+            raise Stopped(f"jump to {address:#010x}, which is empty flash")
+        code = self._memory.read(address, size)
+        block = decode(code, address, it_state)
+        for instruction in block:
+            if reason := self._timing.refusal(instruction):
+                raise Stopped(f"the core refuses the instruction `{instruction.text}`: {reason}", instruction.address)
+            if instruction.name == "wfe" and not instruction.in_it:
+                raise Stopped("hang: `wfe` waits for an event, and none comes in the emulator", instruction.address)
+        end = block[-1].end if block else address
+        if not self._memory.holds_code(address + size - 1):
+            raise Stopped("the code runs on into empty flash", block[-1].address if block else None)
+        if end != address + size:
+            raise Stopped(f"undefined instruction (bytes {code[end - address :][:4].hex(' ')})", end)
+        if block[0].name == "b" and block[0].condition is None and (block[0].immediate or 0) & 0xFFFF_FFFF == address:
+            raise Stopped("hang: endless loop (a branch to itself)", address)
+        if self._memory.permissions(address) & WRITE:
+            self._ram_code[key] = np.frombuffer(code, np.uint8)
+        return block
+
+    def _wants_alignment(self) -> bool:
+        return self._timing.unaligned_singles and bool(self._memory.read_word(CCR) & UNALIGN_TRP)
+
+    def _literal(self, address: int) -> int | None:
+        permissions = self._memory.permissions(address)
+        return self._memory.read_word(address) if permissions and not permissions & WRITE else None
+
+    def _put(self, previous: int, block: int, cycles: int, instructions: int, probes: list[Probe]) -> None:
+        self._rows[previous, block] = cycles, instructions, np.array(list(map(tuple, probes)), PROBE)
+        if 4 * len(self._rows) > len(self._table):
+            self._rebuild(4 * len(self._table))
+        else:
+            self._insert(previous, block)
+
+    def _rebuild(self, slots: int) -> None:
+        self._table = np.zeros(slots, EDGE)
+        self._machine["edges"], self._machine["edge_mask"] = self._table.ctypes.data, slots - 1
+        for previous, block in self._rows:
+            self._insert(previous, block)
+
+    def _insert(self, previous: int, block: int) -> None:
+        mask = len(self._table) - 1
+        slot = edge_slot(previous, block, mask)
+        while self._table[slot].item()[:2] not in ((0, 0), (previous, block)):
+            slot = slot + 1 & mask
+        cycles, instructions, probes = self._rows[previous, block]
+        start = probes.ctypes.data
+        self._table[slot] = previous, block, cycles, instructions, start, start + probes.nbytes

@@ -1,0 +1,144 @@
+"""One Unicorn engine with its hooks, and the loop that runs a batch in it."""
+
+import ctypes
+from typing import Any
+
+import numpy as np
+import unicorn
+from unicorn import arm_const
+from unicorn.unicorn_py3.unicorn import uclib
+
+from harness.calling.values import Array
+from harness.emulator import bus, meter
+from harness.emulator.edges import Edges, Stopped
+from harness.emulator.memory import Memory
+from harness.emulator.memory_map import MemoryMap
+from harness.emulator.program import Program
+from harness.emulator.records import MACHINE, MOVE, NOWHERE, TAILS, Stop
+from harness.errors import HarnessError
+from harness.firmware.cores import Core
+from harness.firmware.image import Image
+from harness.timing import timing_for
+
+_MODELS = {
+    "cortex-m0": arm_const.UC_CPU_ARM_CORTEX_M0,
+    "cortex-m0plus": arm_const.UC_CPU_ARM_CORTEX_M0,
+    "cortex-m3": arm_const.UC_CPU_ARM_CORTEX_M3,
+    "cortex-m4": arm_const.UC_CPU_ARM_CORTEX_M4,
+}
+_SLICE_CYCLES = 4_000_000  # between returns to Python, which is where Ctrl-C is seen
+_TRANSLATION_BYTES = 64 << 20  # Unicorn's own choice reserves 1 GiB for every engine
+
+
+class Engine:
+    def __init__(self, image: Image, core: Core, layout: MemoryMap, max_cycles: int) -> None:
+        self._record = np.zeros(1, MACHINE)
+        self.machine: Any = self._record[0]
+        self.machine["address"] = self._data = self._record.ctypes.data
+        self.machine["max_cycles"] = max_cycles
+        self.memory = Memory(layout, image, self.machine)
+        self.edges = Edges(timing_for(core), self.memory, self.machine)
+        self._program: Program | None = None
+        self._code_hooks: set[int] = set()
+
+        # UC_MODE_MCLASS would replace the model by Cortex-M33, which runs nearly anything.
+        self.uc = uc = unicorn.Uc(unicorn.UC_ARCH_ARM, unicorn.UC_MODE_THUMB, _MODELS[core.family])
+        uc.ctl_set_tcg_buffer_size(_TRANSLATION_BYTES)
+        uc.ctl_set_tlb_mode(unicorn.UC_TLB_VIRTUAL)
+        uc.ctl_exits_enabled(True)  # with none set: a stop address leaks memory at every call
+        if uc.ctl_get_cpu_model() != _MODELS[core.family]:
+            raise HarnessError(f"Unicorn did not take the model for {core.name}; install the version that we require")
+        arena = self.memory.arena
+        uc.mem_map_ptr(0, len(arena), unicorn.UC_PROT_ALL, arena.ctypes.data)
+        _check(
+            uclib.uc_mmio_map(uc._uch, TAILS, len(arena), bus.on_tail_read, self._data, bus.on_tail_write, self._data)
+        )
+        self._add_hook(unicorn.UC_HOOK_TLB_FILL, bus.on_page)
+        self._add_hook(unicorn.UC_HOOK_BLOCK, meter.on_block)
+        self._add_hook(unicorn.UC_HOOK_INSN_INVALID, meter.on_invalid)
+        uc.reg_write(arm_const.UC_ARM_REG_PC, self.memory.return_address | 1)
+
+    def run(self, program: Program, rows: Array, undo_to: Any = None, until: int | None = None) -> Array:
+        """Run every row, or up to the first block at `until`. With a Unicorn context in `undo_to`, undo each row."""
+        machine = self.machine
+        if program is not self._program or undo_to is not None:
+            self._prepare(program)
+        for offset, contents in program.constants:
+            self.memory.arena[offset : offset + len(contents)] = contents
+        if self.edges.outdated():
+            self._forget_code()
+        results = np.zeros(len(rows), program.plan.result)
+        machine["inputs"], machine["results"] = rows.ctypes.data, results.ctypes.data
+        machine["context"] = 0 if undo_to is None else undo_to.context.value
+        machine["row"], machine["rows"] = -1, len(rows)
+        machine["previous"], machine["row_cycles"] = NOWHERE, machine["cycles"]
+
+        address = self.memory.return_address
+        while True:
+            machine["stop"] = Stop.NONE.value
+            machine["pause_at"] = pause_at = machine["cycles"] + _SLICE_CYCLES
+            machine["limit"] = min(pause_at, machine["row_cycles"] + machine["max_cycles"])
+            uclib.uc_emu_start(self.uc._uch, address | 1, 0, 0, 0)  # its status says less than `stop` does
+            stop, address = int(machine["stop"]), int(machine["site"])
+            if stop == Stop.DONE or (stop == Stop.NEW_EDGE and address == until):
+                return results
+            if stop == Stop.NEW_EDGE:
+                self._learn(int(machine["detail"]))
+            elif stop == Stop.NEW_CODE:
+                self._forget_code()
+            elif stop != Stop.PAUSE:
+                raise Stopped
+
+    def register(self, register: int) -> int:
+        return int(self.uc.reg_read(register))
+
+    def forget_program(self) -> None:
+        """Lay out the next call's buffers afresh, with whole guards."""
+        self._program = None
+
+    def _prepare(self, program: Program) -> None:
+        if program is not self._program:
+            self._program = None
+            self.memory.show(program.buffers)
+            machine, moves = self.machine, program.moves.ctypes.data
+            machine["moves"], machine["moves_end"] = moves, moves + program.moves.nbytes
+            machine["moves_after"] = moves + program.moves_before * MOVE.itemsize
+            machine["input_bytes"], machine["result_bytes"] = program.plan.row.itemsize, program.plan.result.itemsize
+            machine["entry_sp"] = program.entry_sp
+        self.memory.forget_writes()
+        self.uc.ctl(unicorn.UC_CTL_TLB_FLUSH, unicorn.UC_CTL_IO_WRITE)
+        self._program = program
+
+    def _learn(self, block: int) -> None:
+        status = self.register(arm_const.UC_ARM_REG_XPSR)
+        if not status >> 24 & 1:
+            raise Stopped(
+                f"jump to {block & 0xFFFF_FFFF:#010x} without the Thumb bit, as through a null or damaged pointer"
+            )
+        if self.edges.outdated():
+            self._forget_code()
+            return
+        it_state = status >> 8 & 0xFC | status >> 25 & 3
+        self.edges.learn(int(self.machine["previous"]), block, it_state, self._hook_instruction)
+
+    def _forget_code(self) -> None:
+        """Unicorn never notices that code has changed under its translation."""
+        self.edges.clear()
+        self.uc.ctl_flush_tb()
+
+    def _hook_instruction(self, address: int) -> None:
+        if address not in self._code_hooks:
+            self._add_hook(unicorn.UC_HOOK_CODE, meter.on_instruction, address, address)
+            self._code_hooks.add(address)
+        self.uc.ctl_remove_cache(address, address + 2)  # a new hook misses code that is translated already
+
+    def _add_hook(self, kind: int, function: int, first: int = 1, last: int = 0) -> None:
+        # The binding's own hook_add takes only Python functions.
+        _check(
+            uclib.uc_hook_add(self.uc._uch, ctypes.byref(ctypes.c_size_t()), kind, function, self._data, first, last)
+        )
+
+
+def _check(status: int) -> None:
+    if status != unicorn.UC_ERR_OK:
+        raise HarnessError(f"Unicorn failed to set up: {unicorn.UcError(status)}")

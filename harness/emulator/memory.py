@@ -1,0 +1,149 @@
+"""The guest's memory: one host array, the arena, and a page table that the hooks read."""
+
+import mmap
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from harness.calling.values import MAX_BUFFER_BYTES, Array
+from harness.emulator.memory_map import WINDOW_BYTES, MemoryMap
+from harness.emulator.records import EXECUTE, PAGE, PAGE_BITS, READ, SCB_PAGE, TAIL, WRITE
+from harness.firmware.image import Image
+
+_GUARD = np.full(PAGE, 0xA5, np.uint8)
+_BUFFER_GAP = 64 << 10  # unmapped, so that a wild index lands in no other buffer
+_FIRST_BUFFER = 1 << 20  # within the window
+_SPARE_BYTES = 2 << 20  # for registers during start-up, and for the partly used pages of buffers
+_RETURN_CODE = b"\x60\x47"  # bx r12: the hook has put the next row's function there
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """An argument's memory. Its last whole word ends a page, so the byte after it is on another one.
+
+    Up to three further bytes, the tail, start that next page, where a hook checks every access. That keeps the
+    buffer word-aligned, as firmware expects, and still catches an overrun by one byte whatever value it writes.
+    """
+
+    name: str
+    address: int
+    offset: int  # in the arena
+    size: int
+
+    @property
+    def guard_bytes(self) -> int:
+        return self.address % PAGE
+
+
+class Memory:
+    def __init__(self, layout: MemoryMap, image: Image, machine: Any) -> None:
+        self.layout = layout
+        self.return_address = layout.window
+        self.buffers: tuple[Buffer, ...] = ()
+        self._machine = machine
+        size = sum(end - start for start, end in layout.flash + layout.ram) + MAX_BUFFER_BYTES + _SPARE_BYTES
+        self.arena = _zeros(size, np.uint8)
+        self._pages = _zeros(1 << 32 - PAGE_BITS, np.uint32)
+        self._backup = _zeros(size, np.uint8)  # each written page as it was before
+        self._dirty = _zeros(size // PAGE, np.uint8)
+        self._written = _zeros(size // PAGE, np.int64)
+        self._tails = _zeros(size // PAGE, np.uint8)
+        self._used = 0
+
+        for start, end in [*layout.flash, (layout.window, layout.window + PAGE)]:
+            self.map(start, end, READ | EXECUTE)
+        self.arena[: self._used] = 0xFF  # erased flash
+        first_ram = self._used
+        for start, end in layout.ram:
+            self.map(start, end, READ | WRITE | EXECUTE)
+        self.map(SCB_PAGE, SCB_PAGE + PAGE, READ | WRITE)
+        self.ram = self.arena[first_ram : self._used]
+        self._next_buffer = _FIRST_BUFFER
+        self._code = [(self.return_address, self.return_address + len(_RETURN_CODE)), *layout.ram]
+        self._code += [(section.address, section.end) for section in image.sections]
+
+        self.write(self.return_address, _RETURN_CODE)
+        for section in image.sections:
+            self.write(section.load_address, section.data)
+        tables = {"pages": self._pages, "dirty": self._dirty, "written": self._written, "tails": self._tails}
+        for name, array in {"arena": self.arena, "backup": self._backup, "guard": _GUARD, **tables}.items():
+            machine[name] = array.ctypes.data
+        machine["scb"] = self.host_address(SCB_PAGE)
+
+    def map(self, start: int, end: int, permissions: int) -> None:
+        self._point(start, end, self._used, permissions)
+        self._used += end - start
+
+    def unmap(self, start: int, end: int) -> None:
+        self._pages[start >> PAGE_BITS : end + PAGE - 1 >> PAGE_BITS] = 0
+
+    def permissions(self, address: int) -> int:
+        return int(self._pages[address >> PAGE_BITS]) % PAGE
+
+    def host_address(self, address: int) -> int:
+        return int(self.arena.ctypes.data) + self._offset(address)
+
+    def holds_code(self, address: int) -> bool:
+        """False in the erased flash between and after the image's sections."""
+        return any(start <= address < end for start, end in self._code)
+
+    def read(self, address: int, size: int) -> bytes:
+        return b"".join(view.tobytes() for view in self._views(address, size))
+
+    def read_word(self, address: int) -> int:
+        return int.from_bytes(self.read(address, 4), "little")
+
+    def write(self, address: int, data: bytes) -> None:
+        done = 0
+        for view in self._views(address, len(data)):
+            view[:] = np.frombuffer(data, np.uint8, len(view), done)
+            done += len(view)
+
+    def forget_writes(self) -> None:
+        """Start a new list of written pages. The TLB must be flushed too, or it lets writes pass unseen."""
+        self._dirty[self._written[: self._machine["written_count"]] >> PAGE_BITS] = 0
+        self._machine["written_count"] = 0
+
+    def allocate(self, sizes: list[tuple[str, int]]) -> tuple[Buffer, ...]:
+        """Lay out one call's buffers. Addresses move on, so that a pointer kept from another call faults."""
+        if self._next_buffer + sum(size + 2 * _BUFFER_GAP for _, size in sizes) > WINDOW_BYTES:
+            self._next_buffer = _FIRST_BUFFER
+        buffers, offset = [], self._used
+        for name, size in sizes:
+            guard_bytes = -(size & -4) % PAGE
+            address = self.layout.window + self._next_buffer + guard_bytes
+            buffers.append(Buffer(name, address, offset + guard_bytes, size))
+            offset += guard_bytes + (size & -4) + PAGE
+            self._next_buffer += guard_bytes + (size & -4) + _BUFFER_GAP
+        return tuple(buffers)
+
+    def show(self, buffers: tuple[Buffer, ...]) -> None:
+        """Map these buffers in place of the last ones. The TLB must be flushed after."""
+        for old in self.buffers:
+            self.unmap(old.address, old.address + old.size)
+        self.buffers = buffers
+        for new in buffers:
+            tail, tail_offset = new.address + (new.size & -4), new.offset + (new.size & -4)
+            self.arena[new.offset - new.guard_bytes : new.offset] = _GUARD[0]
+            self._point(new.address - new.guard_bytes, tail, new.offset - new.guard_bytes, READ | WRITE)
+            if new.size % 4:
+                self.arena[tail_offset : tail_offset + 4] = _GUARD[0]
+                self._tails[tail_offset >> PAGE_BITS] = new.size % 4
+                self._point(tail, tail + PAGE, tail_offset, READ | WRITE | TAIL)
+
+    def _point(self, start: int, end: int, offset: int, permissions: int) -> None:
+        self._pages[start >> PAGE_BITS : end >> PAGE_BITS] = np.arange(offset, offset + end - start, PAGE) | permissions
+
+    def _offset(self, address: int) -> int:
+        return int(self._pages[address >> PAGE_BITS]) & -PAGE | address % PAGE
+
+    def _views(self, address: int, size: int) -> list[Array]:
+        starts = [address, *range(address + PAGE & -PAGE, address + size, PAGE)]
+        ends = [*starts[1:], address + size]
+        return [self.arena[self._offset(start) :][: end - start] for start, end in zip(starts, ends, strict=True)]
+
+
+def _zeros(count: int, dtype: type[np.generic]) -> Array:
+    """Page-aligned, and backed by host memory only where it is touched. A forked process gets its own copy."""
+    return np.frombuffer(mmap.mmap(-1, count * np.dtype(dtype).itemsize, access=mmap.ACCESS_COPY), dtype)

@@ -1,0 +1,197 @@
+"""The compiled hooks that count cycles, run probes and feed a batch row by row.
+
+Python works out each edge once (edges.py). These hooks only add up, and stop the engine when they meet a new one.
+"""
+
+from typing import Any
+
+import numpy as np
+from unicorn.arm_const import UC_ARM_REG_APSR, UC_ARM_REG_PC, UC_ARM_REG_SP
+
+from harness.emulator import records
+from harness.emulator.native import (
+    at,
+    compare,
+    compiled,
+    context_restore,
+    copy,
+    emu_stop,
+    get_register,
+    halt,
+    hook,
+    reg_read,
+    reg_write,
+    set_register,
+)
+from harness.emulator.records import (
+    CCR,
+    CPACR,
+    DIV_0_TRP,
+    EDGE,
+    FPU_ACCESS,
+    HOOKED,
+    MACHINE,
+    MOVE,
+    PAGE,
+    PAGE_BITS,
+    PROBE,
+    RESULT,
+    SCB_PAGE,
+    Action,
+    Check,
+    Stop,
+)
+from harness.timing import cortex_m3
+from harness.timing.thumb import OperandCost
+
+_EDGE_BYTES, _PROBE_BYTES, _MOVE_BYTES = EDGE.itemsize, PROBE.itemsize, MOVE.itemsize
+
+_edge_slot = compiled(records.edge_slot)
+_operand_cycles = compiled(cortex_m3.operand_cycles)
+
+
+@compiled
+def _find_edge(machine: Any, previous: int, block: int) -> Any:
+    """The edge, or the empty slot where it belongs."""
+    slot = _edge_slot(previous, block, machine.edge_mask)
+    while True:
+        edge = at(machine.edges + slot * _EDGE_BYTES, EDGE)
+        if (edge.block == block and edge.previous == previous) or edge.block == 0:
+            return edge
+        slot = slot + 1 & machine.edge_mask
+
+
+@compiled
+def _make_moves(uc: int, machine: Any, start: int, end: int) -> None:
+    row = machine.inputs + machine.row * machine.input_bytes
+    result = machine.results + machine.row * machine.result_bytes
+    for address in range(start, end, _MOVE_BYTES):
+        move = at(address, MOVE)
+        if move.action == Action.SET_REGISTER:
+            set_register(uc, machine, move.home, move.value)
+        elif move.action == Action.SET_WORD:
+            at(move.home, np.uint32)[0] = move.value
+        elif move.action == Action.LOAD_REGISTER:
+            reg_write(uc, move.home, row + move.value)
+        elif move.action == Action.LOAD_MEMORY:
+            copy(move.home, row + move.value, move.size)
+        elif move.action == Action.ZERO:
+            buffer = at(move.home, np.uint8)
+            for i in range(move.size):
+                buffer[i] = 0
+        elif move.action == Action.STORE_REGISTER:
+            reg_read(uc, move.home, result + move.value)
+        elif move.action == Action.STORE_MEMORY:
+            copy(result + move.value, move.home, move.size)
+        elif at(machine.dirty, np.uint8)[move.home - machine.arena >> PAGE_BITS]:  # noqa: SIM102
+            if compare(move.home, machine.guard, move.size):
+                halt(machine, Stop.UNDERRUN, -1, move.value)
+
+
+@compiled
+def _finish_row(uc: int, machine: Any) -> None:
+    if get_register(uc, machine, UC_ARM_REG_SP) != machine.entry_sp:
+        halt(machine, Stop.STACK_UNBALANCED, -1, 0)
+    result = at(machine.results + machine.row * machine.result_bytes, RESULT)
+    result.cycles = machine.cycles - machine.row_cycles
+    result.instructions = machine.instructions
+    result.stack = machine.entry_sp - machine.lowest_sp
+    _make_moves(uc, machine, machine.moves_after, machine.moves_end)
+    if machine.context:
+        context_restore(uc, machine.context)
+        for i in range(machine.written_count):
+            offset = at(machine.written, np.int64)[i]
+            copy(machine.arena + offset, machine.backup + offset, PAGE)
+    # Copying takes time too, and Ctrl-C waits for the next pause.
+    machine.pause_at -= (machine.written_count * PAGE + machine.input_bytes + machine.result_bytes) // 32
+
+
+@compiled
+def _next_row(uc: int, machine: Any) -> None:
+    if machine.row >= 0:
+        _finish_row(uc, machine)
+    if machine.row + 1 == machine.rows:
+        halt(machine, Stop.DONE, -1, 0)
+    if not machine.stop:
+        machine.row += 1
+        machine.row_cycles, machine.instructions, machine.lowest_sp = machine.cycles, 0, machine.entry_sp
+        machine.limit = min(machine.pause_at, machine.cycles + machine.max_cycles)
+        _make_moves(uc, machine, machine.moves, machine.moves_after)
+
+
+@compiled
+def _run_probe(uc: int, machine: Any, probe: Any) -> None:
+    first = get_register(uc, machine, probe.first) if probe.first else 0
+    second = get_register(uc, machine, probe.second) if probe.second else 0
+    operand = first + (second << (probe.shift & 3)) + probe.offset & 0xFFFF_FFFF
+    if probe.check == Check.STACK:
+        machine.lowest_sp = min(machine.lowest_sp, operand)
+        if operand < machine.stack_floor:
+            halt(machine, Stop.STACK_OVERFLOW, probe.site, operand)
+        elif operand & 3:  # a real core drops these bits, and Unicorn keeps them
+            halt(machine, Stop.STACK_UNALIGNED, probe.site, operand)
+    elif probe.check == Check.ALIGNED:
+        if operand & probe.value:
+            halt(machine, Stop.UNALIGNED, probe.site, 0)
+    elif probe.check == Check.NEXT_ROW:
+        _next_row(uc, machine)
+    elif probe.check == Check.FPU_ON:
+        if not at(machine.scb + CPACR - SCB_PAGE, np.uint32)[0] & FPU_ACCESS:
+            halt(machine, Stop.FPU_OFF, probe.site, 0)
+    elif probe.check == Check.CYCLES:
+        machine.cycles += probe.value
+    elif probe.check == Check.OPERAND_CYCLES:
+        machine.cycles += _operand_cycles(probe.value, first, second) - 1
+        trapping = at(machine.scb + CCR - SCB_PAGE, np.uint32)[0] & DIV_0_TRP
+        if trapping and probe.value <= OperandCost.SDIV and second == 0:
+            halt(machine, Stop.DIVIDE_BY_ZERO, probe.site, 0)
+    elif probe.check == Check.CONDITION_CYCLES:
+        machine.cycles += probe.offset * (probe.value >> (get_register(uc, machine, UC_ARM_REG_APSR) >> 28) & 1)
+    elif probe.check == Check.YIELD:
+        machine.yield_at = probe.value
+
+
+@compiled
+def _run_probes(uc: int, machine: Any, edge: Any) -> None:
+    for address in range(edge.probes, edge.probes_end, _PROBE_BYTES):
+        _run_probe(uc, machine, at(address, PROBE))
+
+
+@hook("void(int64, int64, uint32, int64)")
+def on_block(uc: int, address: int, size: int, data: int) -> None:
+    machine = at(data, MACHINE)
+    block = address | np.int64(size) << 32
+    edge = _find_edge(machine, machine.previous, block)
+    cycles = machine.cycles + edge.cycles
+
+    # A stop before the block is counted can be resumed: the engine enters the block again.
+    if edge.block == 0:
+        halt(machine, Stop.NEW_EDGE, address, block)
+    elif cycles > machine.limit:
+        halt(machine, Stop.HANG if cycles - machine.row_cycles > machine.max_cycles else Stop.PAUSE, address, 0)
+    elif edge.probes != edge.probes_end:
+        probe = at(edge.probes, PROBE)
+        if probe.check == Check.SAME_CODE and compare(probe.offset, probe.value, probe.shift):
+            halt(machine, Stop.NEW_CODE, address, 0)
+
+    if not machine.stop:
+        machine.previous, machine.cycles = block, cycles
+        machine.instructions += edge.instructions
+        _run_probes(uc, machine, edge)
+    if machine.stop:
+        emu_stop(uc)
+
+
+@hook("void(int64, int64, uint32, int64)")
+def on_instruction(uc: int, address: int, size: int, data: int) -> None:
+    """Fires only if the instruction's IT condition holds. It never stops the engine: inside IT, a stop is lost."""
+    machine = at(data, MACHINE)
+    _run_probes(uc, machine, _find_edge(machine, HOOKED, address | 1 << 32))
+
+
+@hook("uint8(int64, int64)")
+def on_invalid(uc: int, data: int) -> bool:
+    """Carry on after a YIELD."""
+    machine = at(data, MACHINE)
+    expected, machine.yield_at = machine.yield_at, -1
+    return bool(get_register(uc, machine, UC_ARM_REG_PC) == expected)

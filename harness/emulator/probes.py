@@ -1,0 +1,120 @@
+"""Decide what must be checked while a block runs, and where.
+
+A probe at the start of a block costs a register read. A code hook on one instruction costs far more, and more with
+every other hook. So registers are followed through the block, and a probe moves to its start whenever its operand
+can be told from there.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from unicorn import arm_const
+
+from harness.emulator.records import Check
+from harness.timing.thumb import PC, SP, Instruction
+
+REGISTER_IDS: list[int] = [getattr(arm_const, f"UC_ARM_REG_R{n}") for n in range(16)]
+
+
+class Probe(NamedTuple):
+    check: Check
+    site: int
+    first: int = 0
+    second: int = 0
+    shift: int = 0
+    offset: int = 0
+    value: int = 0
+
+
+class _Value(NamedTuple):
+    """A sum of registers as they were at the block's start, and a constant."""
+
+    registers: tuple[int, ...]
+    offset: int
+    exact: bool = True  # if not, only its two low bits are right
+
+
+def memory_probes(
+    block: Sequence[Instruction], literal: Callable[[int], int | None], check_singles: bool
+) -> tuple[list[Probe], list[tuple[int, Probe]]]:
+    """Stack and alignment probes: those for the block's start, and those for a code hook with its address.
+
+    Unicorn lets LDRD, LDM, VLDR and their like take any address. `check_singles` extends the check to LDR and STR.
+    """
+    early: dict[object, Probe] = {}
+    hooked: list[tuple[int, Probe]] = []
+    values: dict[int, _Value | None] = {n: _Value((n,), 0) for n in range(PC)}
+    deepest = 0
+    for instruction in block:
+        site, access = instruction.address, instruction.access
+        mask = 0 if access is None or (access.single and not check_singles) else min(access.nbytes, 4) - 1
+        if access and mask and (access.base not in (SP, PC) or access.index is not None or access.offset & mask):
+            known = None if access.index is not None or instruction.in_it else values.get(access.base)
+            if known is None:
+                second = 0 if access.index is None else REGISTER_IDS[access.index]
+                base = REGISTER_IDS[access.base]
+                hooked.append((site, Probe(Check.ALIGNED, site, base, second, access.shift, access.offset, mask)))
+            else:
+                registers = tuple(register for register in known.registers if register != SP)
+                offset = known.offset + access.offset & mask
+                if registers or offset:
+                    probe = _probe(Check.ALIGNED, site, _Value(registers, offset), mask)
+                    early.setdefault((registers, offset, mask), probe)
+
+        changes = _changes(instruction, values, literal)
+        values.update(dict.fromkeys(changes) if instruction.in_it else changes)
+        if SP not in changes:
+            continue
+        pointer = values[SP]
+        if pointer and pointer.exact:
+            if pointer.registers != (SP,) or pointer.offset < deepest or pointer.offset & 3:
+                early[site] = _probe(Check.STACK, site, pointer)
+            deepest = min(deepest, pointer.offset) if pointer.registers == (SP,) else deepest
+        elif (step := _changes(instruction, {SP: _Value((SP,), 0)}, literal)[SP]) and step.exact:
+            if step.offset < 0:
+                hooked.append((site, _probe(Check.STACK, site, step)))
+        else:
+            hooked.append((instruction.end, Probe(Check.STACK, site, REGISTER_IDS[SP])))
+    return list(early.values()), hooked
+
+
+def _probe(check: Check, site: int, operand: _Value, value: int = 0) -> Probe:
+    first, second, *_ = *(REGISTER_IDS[register] for register in operand.registers), 0, 0
+    return Probe(check, site, first, second, 0, operand.offset, value)
+
+
+def _changes(
+    instruction: Instruction, values: dict[int, _Value | None], literal: Callable[[int], int | None]
+) -> dict[int, _Value | None]:
+    """The core registers that an instruction writes, with their new values where those can be told."""
+    changes: dict[int, _Value | None] = {register: None for register in instruction.results if register < PC}
+    access = instruction.access
+    if access is None and len(changes) == 1:
+        changes[instruction.results[0]] = _computed(instruction, [values.get(r) for r in instruction.sources])
+    elif access and instruction.name == "ldr" and access.base == PC and changes:
+        word = literal((instruction.address + 4 & -4) + access.offset)
+        changes[instruction.results[0]] = None if word is None else _Value((), word - (word >> 31 << 32))
+    elif access and access.step:
+        changes[access.base] = _sum(values.get(access.base), _Value((), access.step))
+    if instruction.name == "msr" and instruction.text.split()[1].startswith(("msp", "psp", "control")):
+        changes[SP] = None
+    return changes
+
+
+def _computed(instruction: Instruction, sources: list[_Value | None]) -> _Value | None:
+    name, immediate = instruction.name, instruction.immediate
+    whole_words = _Value((), 0, exact=False)
+    if name == "lsl" and immediate is not None and immediate >= 2:
+        return whole_words
+    if name not in ("mov", "add", "sub") or instruction.shift in (None, 1):
+        return None
+    last = _Value((), immediate) if immediate is not None else whole_words if instruction.shift else sources[-1]
+    if name == "sub":
+        last = last._replace(offset=-last.offset) if last and not last.registers else None
+    return last if name == "mov" else _sum(sources[0], last)
+
+
+def _sum(left: _Value | None, right: _Value | None) -> _Value | None:
+    if left is None or right is None or len(left.registers + right.registers) > 2:
+        return None
+    return _Value(left.registers + right.registers, left.offset + right.offset, left.exact and right.exact)

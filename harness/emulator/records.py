@@ -1,0 +1,96 @@
+"""The records that Python and the compiled hooks share."""
+
+import enum
+
+import numpy as np
+
+PAGE_BITS = 10  # Unicorn's page size on Cortex-M
+PAGE = 1 << PAGE_BITS
+
+# The low bits of a page table entry. The rest is the page's offset in the arena.
+READ, WRITE, EXECUTE, TAIL = 1, 2, 4, 8
+TAILS = 0x8000_0000  # Unicorn sees the arena twice: as memory at 0, and as a device here
+
+# System control block (Armv7-M Architecture Reference Manual, DDI 0403E, B3.2.2).
+SCB_PAGE, CCR, CPACR = 0xE000_EC00, 0xE000_ED14, 0xE000_ED88
+UNALIGN_TRP, DIV_0_TRP, FPU_ACCESS = 1 << 3, 1 << 4, 0xF << 20
+
+# These stand for the previous block: at the start of a run, for a code hook's probes, and after the table is cleared.
+NOWHERE, HOOKED, FORGOTTEN = 0, -1, -2
+
+
+class Stop(enum.IntEnum):
+    """Why the hooks stopped the engine."""
+
+    NONE = 0
+    DONE = enum.auto()
+    PAUSE = enum.auto()
+    NEW_EDGE = enum.auto()
+    NEW_CODE = enum.auto()
+    # The rest are faults.
+    HANG = enum.auto()
+    STACK_OVERFLOW = enum.auto()
+    STACK_UNALIGNED = enum.auto()
+    STACK_UNBALANCED = enum.auto()
+    UNALIGNED = enum.auto()
+    DIVIDE_BY_ZERO = enum.auto()
+    FPU_OFF = enum.auto()
+    BAD_FETCH = enum.auto()
+    BAD_READ = enum.auto()
+    BAD_WRITE = enum.auto()
+    BAD_TAIL = enum.auto()
+    UNDERRUN = enum.auto()
+
+
+class Check(enum.IntEnum):
+    """What a probe does. Its operand is first + (second << shift) + offset, where first and second are registers."""
+
+    STACK = 0  # the operand is a new stack pointer
+    ALIGNED = enum.auto()  # the operand is an address, and `value` the bits that must be clear
+    NEXT_ROW = enum.auto()
+    FPU_ON = enum.auto()
+    CYCLES = enum.auto()  # add `value`
+    OPERAND_CYCLES = enum.auto()  # `value` is a timing.thumb.OperandCost
+    CONDITION_CYCLES = enum.auto()  # add `offset` if bit NZCV of `value` is set
+    SAME_CODE = enum.auto()  # `shift` bytes at host address `offset` still equal those at `value`
+    YIELD = enum.auto()  # Unicorn is about to call a YIELD invalid, with PC at `value`
+
+
+class Action(enum.IntEnum):
+    """What a move does before or after each row. `home` is a register or a host address."""
+
+    SET_REGISTER = 0  # to `value`
+    SET_WORD = enum.auto()
+    LOAD_REGISTER = enum.auto()  # from offset `value` of the input row
+    LOAD_MEMORY = enum.auto()
+    ZERO = enum.auto()
+    STORE_REGISTER = enum.auto()  # to offset `value` of the result
+    STORE_MEMORY = enum.auto()
+    CHECK_GUARD = enum.auto()  # of the buffer at address `value`
+
+
+def _record(names: str) -> np.dtype[np.void]:
+    # One type throughout, since Numba turns mixed signed and unsigned arithmetic into floating point.
+    return np.dtype([(name, np.int64) for name in names.split()], align=True)
+
+
+# The way from one block into the next, each as address | size << 32. It costs the branch and the block entered.
+EDGE = _record("previous block cycles instructions probes probes_end")
+PROBE = _record("check site first second shift offset value")  # `site` is the instruction that it speaks for
+MOVE = _record("action home value size")
+RESULT = _record("cycles instructions stack")
+
+MACHINE = _record(
+    "word address "  # scratch for register values, and the address of this record and so of that scratch
+    "previous cycles instructions limit edges edge_mask "  # all that a plain block needs
+    "pause_at max_cycles row_cycles entry_sp lowest_sp stack_floor yield_at "
+    "stop site detail "  # a Stop, the instruction at fault, and an address or block that goes with it
+    "row rows inputs input_bytes results result_bytes "
+    "moves moves_after moves_end context "  # with a context, every row is undone
+    "arena backup pages tails dirty written written_count guard scb"
+)
+
+
+def edge_slot(previous: int, block: int, mask: int) -> int:
+    """Where the search for an edge starts in the open-addressed table. Runs in Python and compiled."""
+    return ((previous * 31 + block & 0x7FFF_FFFF) * 0x9E37_79B1 >> 16) & mask
