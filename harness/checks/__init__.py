@@ -1,0 +1,1 @@
+"""Agreement and budget checks, with their inputs and shrinking."""

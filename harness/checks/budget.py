@@ -1,0 +1,71 @@
+"""Does every prediction finish in time, and within its stack?"""
+
+import math
+from fractions import Fraction
+from typing import Any
+
+from harness.calling.values import is_finite
+from harness.checks.failure import show
+from harness.checks.run import run_check
+from harness.checks.trial import Batch, Lines, Summary, Verdict
+from harness.errors import HarnessError
+from harness.target import Model, Results
+
+
+def assert_budget(
+    model: Model,
+    *,
+    cycles: float | None = None,
+    seconds: float | None = None,
+    clock_hz: float | None = None,
+    stack_bytes: int | None = None,
+    inputs: Any = None,
+    stream: bool = False,
+    seed: int | None = None,
+    examples: int | None = None,
+) -> Summary:
+    """Require every prediction to take at most `cycles`, `seconds` at `clock_hz`, and `stack_bytes`."""
+    given = {"cycles": cycles, "seconds": seconds, "clock_hz": clock_hz, "stack_bytes": stack_bytes}
+    limits = {name: value for name, value in given.items() if value is not None}
+    for name, value in limits.items():
+        if not is_finite(value) or value < 0 or (name == "clock_hz" and value == 0):
+            raise HarnessError(f"{name} must be a finite, positive number, got {value!r}")
+    if seconds is not None and clock_hz is None:
+        raise HarnessError("a budget in seconds needs the core's clock; pass clock_hz=, such as 48e6")
+    if not limits.keys() - {"clock_hz"}:
+        raise HarnessError("there is no budget to check; pass cycles=, stack_bytes=, or seconds= with clock_hz=")
+    return run_check(model, _Budget(model, limits), inputs, stream, seed, examples)
+
+
+class _Budget:
+    def __init__(self, model: Model, limits: dict[str, float]) -> None:
+        self._model = model
+        self._clock_hz = limits.get("clock_hz")
+        self._stack_bytes = limits.get("stack_bytes", math.inf)
+        self._cycles = limits.get("cycles", math.inf)
+        if "seconds" in limits:  # in decimal, or 0.29 s at 100 Hz would come to 28 cycles
+            self._cycles = min(self._cycles, int(Fraction(str(limits["seconds"])) * Fraction(str(self._clock_hz))))
+        self.call = "harness.assert_budget(model" + "".join(f", {name}={value}" for name, value in limits.items())
+
+    def judge(self, batch: Batch, results: Results, counts: bool) -> Verdict:
+        late, deep = results.cycles > self._cycles, results.stack_depths > self._stack_bytes
+
+        def explain(row: int) -> tuple[str, Lines]:
+            cycles, depth = int(results.cycles[row]), int(results.stack_depths[row])
+            excess = [
+                *([f"takes {self._time(cycles)}; the budget is {self._time(int(self._cycles))}"] if late[row] else []),
+                *([f"uses {depth:,} bytes of stack; the budget is {int(self._stack_bytes):,}"] if deep[row] else []),
+            ]
+            outputs = "; ".join(show(output[row]) for output in results.outputs) or "none"
+            lines = [
+                ("raw output", outputs),
+                ("cycles", f"{cycles:,}, {results.cycle_source}"),
+                ("stack", f"{depth:,} bytes"),
+            ]
+            return f"{self._model.name} {'; it '.join(excess)}", lines
+
+        return Verdict(late | deep, explain)
+
+    def _time(self, cycles: int) -> str:
+        at_clock = f" ({cycles / self._clock_hz:.6g} s at {self._clock_hz / 1e6:g} MHz)" if self._clock_hz else ""
+        return f"{cycles:,} cycles{at_clock}"

@@ -1,0 +1,49 @@
+"""Confirm a failure and describe it."""
+
+import numpy as np
+
+from harness.calling.values import Array
+from harness.checks.trial import Batch, Trial
+from harness.errors import CheckFailed, CheckFaulted, Fault, HarnessError
+
+_MOST_VALUES = 512  # in a line that users are meant to paste
+
+
+def report(trial: Trial, case: Batch, found: str, again: str) -> Exception:
+    """Run the case once more, alone, and give the exception to raise. `again` finds it anew if it is too long to print."""
+    model = trial.model
+    outcome = trial.run(case)
+    shown = "; ".join(show(array if trial.stream else array[0]) for array in case)
+    error: CheckFailed
+    if isinstance(outcome, Fault):
+        error = CheckFaulted()
+        error.__dict__.update(outcome.__dict__)
+        headline, details = f"{model.name} faults: {outcome.cause}", [("where", outcome.place)]
+    elif outcome.failed.any():
+        error = CheckFailed()
+        headline, details = outcome.explain(int(outcome.failed.argmax()))
+    else:
+        return HarnessError(
+            f"{model.name} failed on the input {shown}, but passed when that was run again alone; "
+            "make the reference and the decision depend on nothing but each row"
+        )
+
+    if sum(array.size for array in case) <= _MOST_VALUES:
+        literals = [repr(array.tolist()).replace("nan", "np.nan").replace("inf", "np.inf") for array in case]
+        again = f"inputs={literals[0]}" if len(case) == 1 else f"inputs=({', '.join(literals)})"
+    lines = [
+        ("input", shown),
+        *details,
+        ("target", f"{model.target.image.path.name} on {model.target.name}"),
+        ("found", f"{found}; confirmed"),
+        ("reproduce", f"{trial.rule.call}, {again}{', stream=True' if trial.stream else ''})"),
+    ]
+    error.args = ("\n".join([headline, *(f"  {label + ':':<12} {text}" for label, text in lines)]),)
+    error.input = trial.as_input(case)
+    return error
+
+
+def show(values: Array) -> str:
+    formatter = {"float_kind": "{:.7g}".format, "int_kind": str}
+    text = np.array2string(np.asarray(values), separator=", ", threshold=100, edgeitems=4, formatter=formatter)  # type: ignore[arg-type]
+    return " ".join(text.split())

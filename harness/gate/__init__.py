@@ -1,0 +1,1 @@
+"""What a pytest run reports about its models."""

@@ -1,0 +1,84 @@
+"""The table that closes a pytest run: one line per image, function and target."""
+
+import hashlib
+from collections import Counter
+from dataclasses import astuple, dataclass
+from pathlib import Path
+from typing import Any
+
+from harness.target import Tally, Target
+
+_HEADINGS = (
+    "model",
+    "image",
+    "target",
+    "inputs",
+    "worst error",
+    "cycles min",
+    "median",
+    "max",
+    "stack",
+    "flash",
+    "RAM",
+)
+
+
+@dataclass(frozen=True, order=True)
+class _Subject:
+    image: str
+    function: str
+    target: str
+    sha256: str
+    flash_bytes: int
+    ram_bytes: int
+    cycle_source: str
+
+
+class Table:
+    def __init__(self) -> None:
+        self._tallies: dict[_Subject, Tally] = {}
+
+    def collect(self, target: Target) -> None:
+        """Move the target's figures here."""
+        image = target.image
+        for function, tally in target.tallies.items():
+            sizes = image.flash_bytes, image.ram_bytes
+            self._add(
+                _Subject(image.path.name, function, target.name, image.sha256, *sizes, target.cycle_source), tally
+            )
+        target.tallies.clear()
+
+    def has(self, path: Path) -> bool:
+        """Whether anything ran in the image that is now at `path`."""
+        digest = hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else None
+        return any(subject.sha256 == digest for subject in self._tallies)
+
+    def dump(self) -> list[Any]:
+        """Plain values, which a pytest-xdist worker can send."""
+        return [(astuple(s), dict(t.histogram), t.stack_bytes, t.worst_error) for s, t in self._tallies.items()]
+
+    def load(self, dumped: list[Any]) -> None:
+        for subject, histogram, stack_bytes, worst_error in dumped:
+            self._add(_Subject(*subject), Tally(Counter(histogram), stack_bytes, worst_error))
+
+    def lines(self) -> list[str]:
+        if not self._tallies:
+            return []
+        rows: list[tuple[str, ...]] = [_HEADINGS]
+        for subject, tally in sorted(self._tallies.items()):
+            # Builds for different cores share a name, and their target tells them apart. Others need their hash.
+            twins = {s.sha256 for s in self._tallies if (s.image, s.target) == (subject.image, subject.target)}
+            image = subject.image + (f" {subject.sha256[:6]}" if len(twins) > 1 else "")
+            error = "-" if tally.worst_error is None else f"{tally.worst_error:.3g}"
+            cycles = tally.min_cycles, tally.median_cycles, tally.max_cycles
+            figures = [f"{n:,}" for n in (*cycles, tally.stack_bytes, subject.flash_bytes, subject.ram_bytes)]
+            rows.append((subject.function, image, subject.target, f"{tally.inputs_tried:,}", error, *figures))
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        aligns = "<<<" + ">" * (len(_HEADINGS) - 3)
+        lines = ["  ".join(f"{cell:{a}{w}}" for cell, a, w in zip(row, aligns, widths, strict=True)) for row in rows]
+        sources = sorted({subject.cycle_source for subject in self._tallies})
+        return [*lines, f"Cycles are {'; '.join(sources)}. Sizes are bytes; flash and RAM are the image's."]
+
+    def _add(self, subject: _Subject, tally: Tally) -> None:
+        if tally.inputs_tried:
+            self._tallies.setdefault(subject, Tally()).merge(tally)
