@@ -138,7 +138,7 @@ def mcu(
     target = _connect(run, firmware, {**mcu_options, **({"core": core} if core else {})})
     with pytest.MonkeyPatch.context() as patch:
         if hasattr(request.function, "hypothesis"):
-            _adapt_given(request.function, target, patch)
+            _adapt_given(getattr(request.function, "__func__", request.function), target, patch)
         yield target
     run.table.collect(target)
 
@@ -163,7 +163,8 @@ def _adapt_given(test: Any, target: "Target", patch: pytest.MonkeyPatch) -> None
     """Start every example from the state that the test's fixtures left, and waive the checks that this answers."""
     import hypothesis
 
-    inner, starts = test.hypothesis.inner_test, []
+    inner = test.hypothesis.inner_test
+    starts: list[object] = []
 
     @functools.wraps(inner)
     def from_start(*args: Any, **kwargs: Any) -> Any:

@@ -14,6 +14,8 @@ from harness.errors import HarnessError
 from harness.firmware.dwarf import VOID, WORD, CType
 from harness.firmware.image import Function
 
+VALUE_OFFSET = 24  # in a result, after cycles, instructions and stack bytes
+
 _ARRAYS = (np.ndarray, list, tuple, bytes, bytearray)
 _ANY_POINTER = CType("void *", WORD.dtype, is_pointer=True)
 
@@ -54,10 +56,10 @@ class Plan:
 def make_plan(function: Function, forms: tuple[Form, ...], returns: np.dtype[Any] | None, hard_float: bool) -> Plan:
     word = np.dtype(np.uint32)
     places, stacked_bytes = aapcs.place([word if pointer else dtype for _, _, pointer, dtype, _ in forms], hard_float)
-    offsets = {Role.INPUT: 0, Role.OUTPUT: 32, Role.CONSTANT: 0}
+    offsets = {Role.INPUT: 0, Role.OUTPUT: VALUE_OFFSET + 8, Role.CONSTANT: 0}
     fields: dict[Role, dict[str, Any]] = {role: {} for role in Role}
     fields[Role.OUTPUT] = {"cycles": ("i8", 0), "instructions": ("i8", 8), "stack": ("i8", 16)}
-    fields[Role.OUTPUT]["value"] = (word if returns is None else returns, 24)
+    fields[Role.OUTPUT]["value"] = (word if returns is None else returns, VALUE_OFFSET)
     arguments = []
     for number, ((name, role, by_pointer, dtype, shape), words) in enumerate(zip(forms, places, strict=True)):
         field = np.dtype((dtype, shape))

@@ -78,7 +78,7 @@ class _Agreement:
             allowed = self._atol + (self._rtol * abs(_by_element(expected).astype(np.float64)) if self._rtol else 0)
         worst = error.max(0)  # NaN or infinite if either side is
         finite = np.isfinite(worst)
-        beyond = (error > allowed).any(0) & self._bounded
+        beyond = np.any(error > allowed, axis=0) & self._bounded
         failed = beyond | ~finite
 
         changed = None

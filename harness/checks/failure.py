@@ -10,7 +10,10 @@ _MOST_VALUES = 512  # in a line that users are meant to paste
 
 
 def report(trial: Trial, case: Batch, found: str, again: str) -> Exception:
-    """Run the case once more, alone, and give the exception to raise. `again` finds it anew if it is too long to print."""
+    """Run the case once more, alone, and give the exception to raise.
+
+    `again` holds the arguments that find the case anew, for when it is too long to print.
+    """
     model = trial.model
     outcome = trial.run(case)
     shown = "; ".join(show(array if trial.stream else array[0]) for array in case)

@@ -13,8 +13,8 @@ from harness.emulator.records import (
     CCR,
     CPACR,
     EDGE,
-    FPU_ACCESS,
     FORGOTTEN,
+    FPU_ACCESS,
     HOOKED,
     NOWHERE,
     PROBE,
@@ -150,7 +150,7 @@ class Edges:
 
     def _put(self, previous: int, block: int, cycles: int, instructions: int, probes: list[Probe]) -> None:
         self._rows[previous, block] = cycles, instructions, np.array(list(map(tuple, probes)), PROBE)
-        if 4 * len(self._rows) > len(self._table):
+        if 16 * len(self._rows) > len(self._table):
             self._rebuild(4 * len(self._table))
         else:
             self._insert(previous, block)

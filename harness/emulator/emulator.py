@@ -60,11 +60,11 @@ class Emulator(Target):
         chosen = image.core() if core is None else core_named(core)
         super().__init__(image, f"{chosen.name}@emulator", f"modelled for {chosen.name} at zero wait states")
         self.core = chosen.name
-        self._engine = Engine(image, chosen, memory_map(image, flash, ram), int(max_cycles))
+        self._engine: Engine = Engine(image, chosen, memory_map(image, flash, ram), int(max_cycles))
         self._programs: dict[tuple[Plan, bytes], Program] = {}
-        self._identity = object()
+        self._identity: object = object()
         self._state: _State | None = None  # a saved state that equals the present one, if there is any
-        self._stack_pointer = self._engine.memory.layout.stack_top
+        self._stack_pointer: int = self._engine.memory.layout.stack_top
         self._start_up(boot)
         self.mark()
 

@@ -15,6 +15,8 @@ _GUARD = np.full(PAGE, 0xA5, np.uint8)
 _BUFFER_GAP = 64 << 10  # unmapped, so that a wild index lands in no other buffer
 _FIRST_BUFFER = 1 << 20  # within the window
 _SPARE_BYTES = 2 << 20  # for registers during start-up, and for the partly used pages of buffers
+# Pages 64 apart can share a TLB slot. Code and data tend to start at multiples of that, and stacks to end there.
+_QUIET_PAGE = 37 * PAGE
 _RETURN_CODE = b"\x60\x47"  # bx r12: the hook has put the next row's function there
 
 
@@ -39,7 +41,7 @@ class Buffer:
 class Memory:
     def __init__(self, layout: MemoryMap, image: Image, machine: Any) -> None:
         self.layout = layout
-        self.return_address = layout.window
+        self.return_address = layout.window + _QUIET_PAGE - PAGE
         self.buffers: tuple[Buffer, ...] = ()
         self._machine = machine
         size = sum(end - start for start, end in layout.flash + layout.ram) + MAX_BUFFER_BYTES + _SPARE_BYTES
@@ -51,7 +53,7 @@ class Memory:
         self._tails = _zeros(size // PAGE, np.uint8)
         self._used = 0
 
-        for start, end in [*layout.flash, (layout.window, layout.window + PAGE)]:
+        for start, end in [*layout.flash, (self.return_address, self.return_address + PAGE)]:
             self.map(start, end, READ | EXECUTE)
         self.arena[: self._used] = 0xFF  # erased flash
         first_ram = self._used
@@ -107,15 +109,16 @@ class Memory:
 
     def allocate(self, sizes: list[tuple[str, int]]) -> tuple[Buffer, ...]:
         """Lay out one call's buffers. Addresses move on, so that a pointer kept from another call faults."""
-        if self._next_buffer + sum(size + 2 * _BUFFER_GAP for _, size in sizes) > WINDOW_BYTES:
+        if self._next_buffer + sum(size + 3 * _BUFFER_GAP for _, size in sizes) > WINDOW_BYTES:
             self._next_buffer = _FIRST_BUFFER
+        self._next_buffer += (_QUIET_PAGE - self._next_buffer) % _BUFFER_GAP
         buffers, offset = [], self._used
         for name, size in sizes:
             guard_bytes = -(size & -4) % PAGE
             address = self.layout.window + self._next_buffer + guard_bytes
             buffers.append(Buffer(name, address, offset + guard_bytes, size))
             offset += guard_bytes + (size & -4) + PAGE
-            self._next_buffer += guard_bytes + (size & -4) + _BUFFER_GAP
+            self._next_buffer += guard_bytes + (size & -4) + PAGE + _BUFFER_GAP
         return tuple(buffers)
 
     def show(self, buffers: tuple[Buffer, ...]) -> None:

@@ -16,6 +16,7 @@ from harness.emulator.native import (
     context_restore,
     copy,
     emu_stop,
+    external,
     get_register,
     halt,
     hook,
@@ -119,28 +120,15 @@ def _next_row(uc: int, machine: Any) -> None:
         _make_moves(uc, machine, machine.moves, machine.moves_after)
 
 
-@compiled
-def _run_probe(uc: int, machine: Any, probe: Any) -> None:
-    first = get_register(uc, machine, probe.first) if probe.first else 0
-    second = get_register(uc, machine, probe.second) if probe.second else 0
-    operand = first + (second << (probe.shift & 3)) + probe.offset & 0xFFFF_FFFF
-    if probe.check == Check.STACK:
-        machine.lowest_sp = min(machine.lowest_sp, operand)
-        if operand < machine.stack_floor:
-            halt(machine, Stop.STACK_OVERFLOW, probe.site, operand)
-        elif operand & 3:  # a real core drops these bits, and Unicorn keeps them
-            halt(machine, Stop.STACK_UNALIGNED, probe.site, operand)
-    elif probe.check == Check.ALIGNED:
-        if operand & probe.value:
-            halt(machine, Stop.UNALIGNED, probe.site, 0)
-    elif probe.check == Check.NEXT_ROW:
+@hook("void(int64, int64, int64)")
+def _any_probe(uc: int, address: int, data: int) -> None:
+    machine, probe = at(data, MACHINE), at(address, PROBE)
+    if probe.check == Check.NEXT_ROW:
         _next_row(uc, machine)
-    elif probe.check == Check.FPU_ON:
-        if not at(machine.scb + CPACR - SCB_PAGE, np.uint32)[0] & FPU_ACCESS:
-            halt(machine, Stop.FPU_OFF, probe.site, 0)
     elif probe.check == Check.CYCLES:
         machine.cycles += probe.value
     elif probe.check == Check.OPERAND_CYCLES:
+        first, second = get_register(uc, machine, probe.first), get_register(uc, machine, probe.second)
         machine.cycles += _operand_cycles(probe.value, first, second) - 1
         trapping = at(machine.scb + CCR - SCB_PAGE, np.uint32)[0] & DIV_0_TRP
         if trapping and probe.value <= OperandCost.SDIV and second == 0:
@@ -151,16 +139,49 @@ def _run_probe(uc: int, machine: Any, probe: Any) -> None:
         machine.yield_at = probe.value
 
 
+# Rare work lives in functions of its own, so that common work need not save and restore registers for it.
+_rare_probe = external("harness_rare_probe", _any_probe, "void(int64, int64, int64)")
+
+
 @compiled
 def _run_probes(uc: int, machine: Any, edge: Any) -> None:
-    for address in range(edge.probes, edge.probes_end, _PROBE_BYTES):
-        _run_probe(uc, machine, at(address, PROBE))
+    address = edge.probes
+    while address != edge.probes_end:
+        probe = at(address, PROBE)
+        if probe.check <= Check.ALIGNED:
+            operand = probe.offset + (get_register(uc, machine, probe.first) if probe.first else 0)
+            operand += get_register(uc, machine, probe.second) << probe.shift if probe.second else 0
+            _check_address(machine, probe, operand & 0xFFFF_FFFF)
+        elif probe.check != Check.FPU_ON:
+            _rare_probe(uc, address, machine.address)
+        elif not at(machine.scb + CPACR - SCB_PAGE, np.uint32)[0] & FPU_ACCESS:
+            halt(machine, Stop.FPU_OFF, probe.site, 0)
+        address += _PROBE_BYTES
 
 
-@hook("void(int64, int64, uint32, int64)")
-def on_block(uc: int, address: int, size: int, data: int) -> None:
-    machine = at(data, MACHINE)
-    block = address | np.int64(size) << 32
+@compiled
+def _check_address(machine: Any, probe: Any, address: int) -> None:
+    if probe.check == Check.ALIGNED:
+        if address & probe.value:
+            halt(machine, Stop.UNALIGNED, probe.site, 0)
+    elif address < machine.stack_floor:
+        halt(machine, Stop.STACK_OVERFLOW, probe.site, address)
+    elif address & 3:  # a real core drops these bits, and Unicorn keeps them
+        halt(machine, Stop.STACK_UNALIGNED, probe.site, address)
+    else:
+        machine.lowest_sp = min(machine.lowest_sp, address)
+
+
+@compiled
+def _enter(machine: Any, edge: Any) -> None:
+    machine.previous = edge.block
+    machine.cycles += edge.cycles
+    machine.instructions += edge.instructions
+
+
+@hook("void(int64, int64, int64)")
+def _any_block(uc: int, block: int, data: int) -> None:
+    machine, address = at(data, MACHINE), block & 0xFFFF_FFFF
     edge = _find_edge(machine, machine.previous, block)
     cycles = machine.cycles + edge.cycles
 
@@ -175,11 +196,24 @@ def on_block(uc: int, address: int, size: int, data: int) -> None:
             halt(machine, Stop.NEW_CODE, address, 0)
 
     if not machine.stop:
-        machine.previous, machine.cycles = block, cycles
-        machine.instructions += edge.instructions
+        _enter(machine, edge)
         _run_probes(uc, machine, edge)
     if machine.stop:
         emu_stop(uc)
+
+
+_rare_block = external("harness_rare_block", _any_block, "void(int64, int64, int64)")
+
+
+@hook("void(int64, int64, uint32, int64)")
+def on_block(uc: int, address: int, size: int, data: int) -> None:
+    machine, block = at(data, MACHINE), address | np.int64(size) << 32
+    edge = at(machine.edges + _edge_slot(machine.previous, block, machine.edge_mask) * _EDGE_BYTES, EDGE)
+    known = edge.block == block and edge.previous == machine.previous
+    if known and edge.probes == edge.probes_end and machine.cycles + edge.cycles <= machine.limit:
+        _enter(machine, edge)
+    else:
+        _rare_block(uc, block, data)
 
 
 @hook("void(int64, int64, uint32, int64)")

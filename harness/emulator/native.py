@@ -10,7 +10,7 @@ import llvmlite.binding
 import numba
 import numpy as np
 from numba import types
-from numba.core import cgutils
+from numba.core import cgutils, sigutils
 from numba.extending import intrinsic
 from unicorn.unicorn_py3.unicorn import uclib
 
@@ -18,7 +18,9 @@ _HERE = Path(__file__).parent
 _SOURCES = [_HERE / "records.py", _HERE / "native.py", _HERE.parent / "timing" / "cortex_m3.py"]
 _VERSION = hashlib.sha256(b"".join(source.read_bytes() for source in _SOURCES)).hexdigest()[:12]
 
-compiled = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+# Inlining lets LLVM see that nothing raises, and drop the status checks of Numba's own calling convention.
+_OPTIONS = {"error_model": "numpy", "forceinline": True}
+compiled = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
 
 
 def hook(signature: str) -> Callable[[Any], int]:
@@ -27,7 +29,7 @@ def hook(signature: str) -> Callable[[Any], int]:
     def decorate(function: Any) -> int:
         # Numba's cache watches only the function's own file. A name that follows the other sources covers them.
         function.__qualname__ += f"_{_VERSION}"
-        _keep.append(numba.cfunc(signature, cache=True, error_model="numpy")(function))
+        _keep.append(numba.cfunc(signature, cache=True, **_OPTIONS)(function))
         return int(_keep[-1].address)
 
     return decorate
@@ -36,15 +38,21 @@ def hook(signature: str) -> Callable[[Any], int]:
 _keep: list[Any] = []
 
 
-def _unicorn(name: str, *arguments: Any) -> Any:
-    llvmlite.binding.add_symbol(name, ctypes.cast(getattr(uclib, name), ctypes.c_void_p).value)
-    return types.ExternalFunction(name, types.int32(types.int64, *arguments))
+def external(name: str, address: int | None, signature: str) -> Any:
+    """A C function that compiled code calls by name, so that the code can be cached."""
+    llvmlite.binding.add_symbol(name, address)
+    arguments, result = sigutils.normalize_signature(signature)
+    return types.ExternalFunction(name, result(*arguments))
 
 
-emu_stop = _unicorn("uc_emu_stop")
-context_restore = _unicorn("uc_context_restore", types.int64)
-reg_read = _unicorn("uc_reg_read", types.int32, types.int64)
-reg_write = _unicorn("uc_reg_write", types.int32, types.int64)
+def _unicorn(name: str, signature: str) -> Any:
+    return external(name, ctypes.cast(getattr(uclib, name), ctypes.c_void_p).value, signature)
+
+
+emu_stop = _unicorn("uc_emu_stop", "int32(int64)")
+context_restore = _unicorn("uc_context_restore", "int32(int64, int64)")
+reg_read = _unicorn("uc_reg_read", "int32(int64, int32, int64)")
+reg_write = _unicorn("uc_reg_write", "int32(int64, int32, int64)")
 compare = types.ExternalFunction("memcmp", types.int32(types.int64, types.int64, types.int64))
 
 

@@ -6,7 +6,7 @@ import numpy as np
 from unicorn import arm_const
 
 from harness.calling.aapcs import Word
-from harness.calling.plan import Plan, Role
+from harness.calling.plan import VALUE_OFFSET, Plan, Role
 from harness.calling.values import Array
 from harness.emulator.memory import Buffer, Memory
 from harness.emulator.records import MOVE, Action
@@ -63,9 +63,8 @@ def make_program(plan: Plan, constants: bytes, memory: Memory, stack_pointer: in
     # Unicorn clears four bits of s0 when s1 is written, and so on for every pair: write the higher one first.
     before.sort(key=lambda move: -move[1])
 
-    value_offset = (plan.result.fields or {})["value"][1]
     for number, word in enumerate(plan.value_words):
-        after.append((Action.STORE_REGISTER, _register(str(word)), value_offset + 4 * number, 4))
+        after.append((Action.STORE_REGISTER, _register(str(word)), VALUE_OFFSET + 4 * number, 4))
     return Program(plan, buffers, filled, np.array(before + after, MOVE), len(before), entry_sp)
 
 

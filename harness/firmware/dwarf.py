@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import numpy as np
@@ -136,10 +135,11 @@ class DebugInfo:
         alias = None
         for unit in self._units(address):
             if unit.cu_offset not in self._subprograms:
-                self._subprograms[unit.cu_offset] = index = {}
+                index: dict[int, list[Any]] = {}
                 for entry in unit.iter_DIEs():
                     if entry.tag == "DW_TAG_subprogram":
                         index.setdefault(_entry_address(entry), []).append(entry)
+                self._subprograms[unit.cu_offset] = index
             index = self._subprograms[unit.cu_offset]
             for entry in index.get(address, ()):
                 if name in (_name(entry), _name(entry, "DW_AT_linkage_name")):
@@ -157,20 +157,20 @@ class DebugInfo:
 
     def _line_in(self, unit: Any, address: int) -> tuple[str, int] | None:
         program = self._dwarf.line_program_for_CU(unit)
-        states = [entry.state for entry in program.get_entries() if entry.state] if program else []
-        start = None
-        for state, following in pairwise(states):
-            start = None if state.end_sequence else state.address if start is None else start
-            discarded = start == 0 and not self._code_at_zero
-            if start is not None and not discarded and state.address <= address < following.address:
-                file = program["file_entry"][state.file - (program["version"] < 5)]
-                return Path(file.name.decode(errors="replace")).name, state.line or _last_line(states, state)
+        sequence: list[Any] = []
+        for state in filter(None, (entry.state for entry in program.get_entries())) if program else ():
+            if not state.end_sequence:
+                sequence.append(state)
+                continue
+            start = sequence[0].address if sequence else state.address
+            if start <= address < state.address and (start or self._code_at_zero):
+                # Clang gives line 0 to code that it merged. GCC lists several lines at one address.
+                rows = [row for row in sequence if row.address <= address and row.line] or sequence[:1]
+                row = max(reversed(rows), key=lambda row: (row.address, bool(row.is_stmt)))
+                file = program["file_entry"][row.file - (program["version"] < 5)]
+                return PureWindowsPath(file.name.decode(errors="replace")).name, row.line  # takes either slash
+            sequence = []
         return None
-
-
-def _last_line(states: list[Any], state: Any) -> int:
-    """Clang gives line 0 to code that it merged; the line before is the nearest answer."""
-    return next((earlier.line for earlier in reversed(states[: states.index(state)]) if earlier.line), 0)
 
 
 def _entry_address(entry: Any) -> int:

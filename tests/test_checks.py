@@ -1,0 +1,284 @@
+import io
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import from_dtype
+
+import harness
+from harness import CheckFailed, Fault, HarnessError, Input, Output, assert_agrees, assert_budget
+from harness.checks import run
+from harness.checks.inputs import enumerate_inputs, spread
+
+SOURCE = """
+#include <stdint.h>
+int32_t same(int32_t x) { return x; }
+int64_t same64(int64_t x) { return x; }
+float samef(float x) { return x; }
+int32_t clipped(int32_t x) { return x > 5000 ? 5000 : x; }
+float clippedf(float x) { return x < -3 ? -3 : x; }
+int32_t needle(const uint8_t *in) { return in[0] == 201 && in[1] == 7; }
+int16_t narrow_sum(const uint8_t *in) { int16_t sum = 0; for (int i = 0; i < 1000; i++) sum += in[i]; return sum; }
+void both(int8_t a, const int8_t *b, int16_t *sum, int16_t *pair) {
+    *sum = a + b[0]; pair[0] = a; pair[1] = b[1] < 90 ? b[1] : 0;
+}
+void quantised(uint8_t x, int8_t *out) { out[0] = x / 2 - 100; out[1] = -50; }
+void slow(uint8_t n) { for (volatile int i = 0; i < n; i++) {} }
+void deep(uint8_t n) { volatile char frame[n + 1]; frame[0] = 0; }
+int crash(int32_t x) { if (x > 777) __builtin_trap(); return 0; }
+int hang(uint32_t x) { while (x > 777) __asm__ volatile(""); return 0; }
+int running(uint8_t x) { static uint16_t sum; return sum += x * 16; }
+"""
+
+
+@pytest.fixture
+def target(compile_text):
+    return harness.Emulator(compile_text(SOURCE), max_cycles=1_000_000)
+
+
+@pytest.fixture
+def same(target):
+    return target.model("same", Input(np.int32))
+
+
+def identity(x):
+    return x
+
+
+def failure(check, *arguments, **options):
+    with pytest.raises(CheckFailed) as caught:
+        check(*arguments, **{"seed": 1, **options})
+    return caught.value
+
+
+@pytest.mark.parametrize("inputs", [None, st.integers(0, 10**6), "all"], ids=["search", "strategy", "all"])
+def test_failure_is_shrunk_to_the_boundary(target, inputs):
+    model = target.model("clipped", Input(np.int32, min_value=-10, max_value=10**6))
+    assert failure(assert_agrees, model, identity, atol=10, inputs=inputs).input == 5011
+
+
+def test_message_has_everything_and_its_last_line_fails_again(target):
+    model = target.model("quantised", Input(np.uint8), Output(np.int8, 2, scale=2, zero_point=-100))
+
+    def reference(x):
+        return np.stack([x, np.full(len(x), 100)], 1)
+
+    assert assert_agrees(model, reference, atol=1).worst_error == 1
+    error = failure(assert_agrees, model, reference, atol=0.5)
+    lines = [" ".join(line.split()) for line in str(error).splitlines()]
+    assert lines[:7] == [
+        "quantised is off by 1 at element 0; 0.5 is allowed",
+        "input: 1",
+        "raw output: [-100, -50]",
+        "real output: [0, 100]",
+        "reference: [1, 100]",
+        "error: [1, 0]",
+        "target: main.elf on cortex-m4@emulator",
+    ]
+    with pytest.raises(CheckFailed, match="is off by 1"):
+        eval(lines[-1].removeprefix("reproduce: "))
+
+
+def test_shrinking_stays_within_bounds_and_strategies(target):
+    bounded = target.model("clipped", Input(np.int32, min_value=7000))
+    assert failure(assert_agrees, bounded, identity).input == 7000
+    thousands = st.integers(0, 100).map(lambda n: n * 1000 + 1)
+    assert failure(assert_agrees, target.model("clipped", Input(np.int32)), identity, inputs=thousands).input == 5001
+
+
+def test_float_input_is_shrunk(target):
+    assert -3.6 < failure(assert_agrees, target.model("clippedf", Input(np.float32)), identity, atol=0.5).input < -3.5
+
+
+def test_large_input_is_shrunk(target):
+    model = target.model("narrow_sum", Input(np.uint8, 1000))
+    error = failure(assert_agrees, model, lambda x: x.sum(1))
+    assert error.input.sum() == 32768
+    assert str(error).endswith("seed=1)")
+
+
+def test_several_inputs_and_outputs(target):
+    model = target.model("both", Input(np.int8), Input(np.int8, 2), Output(np.int16), Output(np.int16, 2))
+
+    def reference(a, b):
+        return a.astype(int) + b[:, 0], np.stack([a, b[:, 1]], 1)
+
+    small = st.integers(0, 127)
+    for inputs in (None, st.tuples(small, st.tuples(small, small)), ([1, 0], [[2, 3], [0, 90]])):
+        a, b = failure(assert_agrees, model, reference, inputs=inputs).input
+        assert (a, b.tolist()) == (0, [0, 90])
+
+
+def test_given_inputs_are_reported_as_given(target):
+    error = failure(assert_agrees, target.model("clipped", Input(np.int32)), identity, inputs=[1, 9000, 6000, 2])
+    assert error.input == 6000
+    assert "row 2 of the 4 given" in str(error)
+
+
+def test_all_finds_a_needle_and_counts_every_input(target):
+    model = target.model("needle", Input(np.uint8, 2))
+    assert failure(assert_agrees, model, lambda x: np.zeros(len(x)), inputs="all").input.tolist() == [201, 7]
+    seen = assert_agrees(model, lambda x: np.zeros(len(x)), atol=1, inputs="all")
+    assert (seen.inputs_tried, seen.covered_all, seen.worst_error, seen.worst_input.tolist()) == (
+        65536,
+        True,
+        1,
+        [201, 7],
+    )
+
+
+def test_enumeration_has_each_input_once():
+    specs = [Input(np.int8, 2, min_value=-2, max_value=1), Input(np.int64, min_value=-(2**63), max_value=2 - 2**63)]
+    pairs, singles = enumerate_inputs(specs, 0, 48)
+    expected = [([a, b], c - 2**63) for a in range(-2, 2) for b in range(-2, 2) for c in range(3)]
+    assert list(zip(pairs.tolist(), singles.tolist(), strict=True)) == expected
+
+
+@settings(max_examples=60)
+@given(st.data(), st.sampled_from(["bool", "int8", "uint16", "int64", "uint64", "float16", "float32", "float64"]))
+def test_search_stays_within_bounds(data, dtype):
+    values = from_dtype(np.dtype(dtype), allow_nan=False, allow_infinity=False)
+    low, high = sorted(data.draw(st.tuples(values, values)))
+    for spec in (Input(dtype, (2, 2), min_value=low, max_value=high), Input(dtype)):
+        rows = spread(spec, 200, np.random.default_rng(0))
+        assert (rows.dtype, rows.shape[1:]) == (dtype, spec.shape)
+        assert (rows.min(), rows.max()) == (spec.min_value, spec.max_value)
+
+
+def test_relative_tolerance(same):
+    assert_agrees(same, lambda x: x * 1.01, rtol=0.01, inputs=[0, 100, -(10**9)])
+    assert failure(assert_agrees, same, lambda x: x * 1.01, atol=1, rtol=0.005).input == 203
+
+
+def test_decisions(same):
+    def positive(y):
+        return y > 0
+
+    assert_agrees(same, lambda x: x * 5.0, decision=positive)
+    assert failure(assert_agrees, same, lambda x: x - 2.0, decision=positive).input == 1
+    rows = np.arange(-50, 50)
+    assert assert_agrees(same, lambda x: x - 2.0, decision=positive, max_changed=2, inputs=rows).changed_decisions == 2
+    assert failure(assert_agrees, same, lambda x: x - 3.0, decision=positive, max_changed=2, inputs=rows).input == 1
+    assert "off by" in str(failure(assert_agrees, same, lambda x: x * 5.0, decision=positive, atol=1))
+
+
+@pytest.mark.parametrize("options", [{"atol": 1e300}, {"rtol": 1}, {"decision": np.isreal}])
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_nan_and_infinity_never_pass(target, options, bad):
+    model = target.model("samef", Input(np.float32))
+    assert "the reference gives NaN" in str(failure(assert_agrees, model, lambda x: x + bad, inputs=[1], **options))
+    assert "samef gives NaN" in str(failure(assert_agrees, model, identity, inputs=[bad], **options))
+
+
+def test_masked_reference_does_not_pass(same):
+    assert "NaN" in str(failure(assert_agrees, same, lambda x: np.ma.masked_array(x, True)))
+
+
+def test_64_bit_integers_are_compared_exactly(target):
+    assert (
+        failure(assert_agrees, target.model("same64", Input(np.int64)), lambda x: x + 1, inputs=[2**60]).input == 2**60
+    )
+
+
+@pytest.mark.parametrize("inputs", [None, st.integers(0, 9), [0], [0, 0, 0]])
+@pytest.mark.parametrize("reference", [lambda x: x[:, None], lambda x: 0, lambda x: x[:0], lambda x: None])
+def test_reference_of_the_wrong_shape_never_passes(same, reference, inputs):
+    with pytest.raises(HarnessError, match="the reference"):
+        assert_agrees(same, reference, atol=1e30, inputs=inputs)
+
+
+def test_reference_cannot_spoil_the_inputs(same):
+    rows = np.int32([3])
+    assert failure(assert_agrees, same, lambda x: np.add(x, 1, out=x), inputs=rows).input == rows[0] == 3
+
+
+def test_failure_that_does_not_repeat_is_an_error(same):
+    with pytest.raises(HarnessError, match="passed when that was run again alone"):
+        assert_agrees(same, lambda x: x + (len(x) > 1), inputs=[1, 2])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"inputs": []}, "saw no input"),
+        ({"inputs": st.nothing()}, "no inputs"),
+        ({"inputs": st.integers().filter(lambda x: False)}, "no inputs"),
+        ({"inputs": st.just([]), "stream": True}, "saw no input"),
+        ({"inputs": st.just(2**40)}, "outside int32"),
+        ({"inputs": "every"}, "takes a Hypothesis strategy"),
+        ({"inputs": "all", "stream": True}, "a stream"),
+        ({"examples": 0}, "at least 1"),
+        ({"atol": np.nan}, "finite"),
+        ({"atol": np.inf}, "finite"),
+        ({"rtol": -1}, "at least 0"),
+        ({"decision": np.argmax}, "one decision per row"),
+        ({"max_changed": 1}, "needs decision="),
+    ],
+)
+def test_bad_check(same, options, message):
+    with pytest.raises(HarnessError, match=message):
+        assert_agrees(same, identity, **options)
+
+
+def test_check_that_could_not_fail_or_end_is_refused(target, same):
+    with pytest.raises(HarnessError, match="has no Output"):
+        assert_agrees(target.model("slow", Input(np.uint8)), identity)
+    with pytest.raises(HarnessError, match="at most 4,294,967,296"):
+        assert_agrees(target.model("same64", Input(np.int64)), identity, inputs="all")
+    for options, message in [({}, "no budget"), ({"seconds": 1}, "clock_hz"), ({"cycles": np.nan}, "finite")]:
+        with pytest.raises(HarnessError, match=message):
+            assert_budget(same, **options)
+
+
+def test_cycle_budget_is_exact(target):
+    model = target.model("slow", Input(np.uint8))
+    most, middle = target.call("slow", 255).cycles, target.call("slow", 100).cycles
+    seen = assert_budget(model, cycles=most)
+    assert (seen.max_cycles, seen.slowest_input, seen.median_cycles) == (most, 255, target.call("slow", 127).cycles)
+    assert failure(assert_budget, model, cycles=most - 1).input == 255
+    error = failure(assert_budget, model, seconds=middle / 2e6, clock_hz=2e6)
+    assert error.input == 101
+    assert "at 2 MHz" in str(error)
+    assert "modelled for cortex-m4" in str(error)
+
+
+def test_stack_budget(target):
+    model = target.model("deep", Input(np.uint8))
+    assert_budget(model, stack_bytes=target.call("deep", 255).stack_bytes)
+    assert failure(assert_budget, model, stack_bytes=target.call("deep", 63).stack_bytes).input == 64
+
+
+@pytest.mark.parametrize(("function", "dtype"), [("crash", np.int32), ("hang", np.uint32)])
+@pytest.mark.parametrize("inputs", [None, st.integers(0, 10**6)], ids=["search", "strategy"])
+def test_fault_is_a_shrunk_finding(target, function, dtype, inputs):
+    error = failure(assert_budget, target.model(function, Input(dtype)), cycles=100, inputs=inputs)
+    assert isinstance(error, Fault)
+    assert (error.input, error.function) == (778, function)
+    assert f"main.c:{error.line}" in str(error)
+
+
+@pytest.mark.parametrize("inputs", [None, st.lists(st.integers(200, 255), min_size=30), [255] * 99])
+def test_stream(target, inputs):
+    model = target.model("running", Input(np.uint8))
+    assert_agrees(model, lambda x: np.cumsum(x * 16.0) % 65536, stream=True, inputs=inputs, examples=50)
+    sequence = failure(assert_agrees, model, lambda x: np.cumsum(x * 16.0), stream=True, inputs=inputs).input
+    assert sequence[:-1].sum() < 4096 <= sequence.sum()
+
+
+def test_seed_repeats_a_search(same):
+    def tried(seed):
+        rows = []
+        assert_agrees(same, lambda x: rows.append(x.tolist()) or x, seed=seed, examples=300)
+        return rows
+
+    assert tried(5) == tried(5) != tried(None)
+    assert sum(map(len, tried(5))) == 300
+
+
+def test_progress_bar_counts_the_inputs(target, monkeypatch):
+    bar = run.tqdm
+    monkeypatch.setattr(run, "tqdm", lambda **options: bar(**{**options, "delay": 0, "mininterval": 0, "miniters": 1}))
+    target.progress_file = io.StringIO()
+    assert_budget(target.model("slow", Input(np.uint8)), cycles=10**6, inputs="all")
+    assert "slow: 100%" in target.progress_file.getvalue()

@@ -1,0 +1,162 @@
+"""The plugin, in real pytest processes."""
+
+from textwrap import dedent
+
+import pytest
+
+COUNTER = "int step(int x) { static int total = START; return total += x; }"
+HEADER = "import harness, numpy as np, pytest\nfrom hypothesis import given, strategies as st\n"
+
+
+@pytest.fixture
+def image(compile_text):
+    return lambda start=0, core="cortex-m0plus": compile_text(
+        COUNTER, core, flags=[f"-DSTART={start}"], name=f"from{start}"
+    )
+
+
+@pytest.fixture
+def run(pytester):
+    def run(*arguments, **modules):
+        for name, text in modules.items():
+            pytester.makepyfile(**{name: HEADER + dedent(text)})
+        return pytester.runpytest_subprocess("-p", "no:cacheprovider", *arguments)
+
+    return run
+
+
+def table(result):
+    lines = result.outlines[next(i for i, line in enumerate(result.outlines) if "= mcu-harness =" in line) + 2 :]
+    return [line.split() for line in lines if "@emulator" in line]
+
+
+def test_each_module_gets_its_own_image(run, image):
+    def module(start, scope):
+        return f"""
+        @pytest.fixture(scope="{scope}")
+        def firmware(): return {str(image(start))!r}
+        @pytest.mark.parametrize("again", range(2))
+        def test(mcu, again): assert mcu.call("step", 1).value == {start + 1}
+        """
+
+    result = run(test_a=module(10, "module"), test_b=module(20, "session"), test_c=module(10, "function"))
+    result.assert_outcomes(passed=6)
+    assert [row[:4] for row in table(result)] == [
+        ["step", "from10.elf", "cortex-m0plus@emulator", "4"],
+        ["step", "from20.elf", "cortex-m0plus@emulator", "2"],
+    ]
+
+
+def test_state_does_not_pass_between_tests_or_examples(run, pytester, image):
+    module = f"""
+    import shutil, time
+    def test_marks(mcu):
+        mcu.call("step", 5)
+        mcu.mark()
+    def test_closes(mcu):
+        with mcu: assert mcu.call("step", 0).value == 0
+    @pytest.fixture
+    def started(mcu):
+        mcu.call("step", 100)
+        return mcu
+    @pytest.mark.parametrize("again", range(2))
+    @given(x=st.integers(1, 9))
+    def test_examples(started, again, x):
+        assert started.call("step", x).value == 100 + x
+        started.mark()
+    class TestMethod:
+        @given(x=st.booleans())
+        def test_slow_example(self, mcu, x):
+            time.sleep(0.3)
+            assert mcu.call("step", 1).value == 1
+    def test_rebuilds(mcu, firmware):
+        shutil.copy({str(image(7))!r}, firmware)
+    def test_sees_the_new_image(mcu):
+        assert mcu.call("step", 0).value == 7
+    """
+    (pytester.path / "app.elf").write_bytes(image().read_bytes())
+    run("--mcu-firmware", "app.elf", test_it=module).assert_outcomes(passed=7)
+
+
+@pytest.mark.parametrize("workers", ["0", "2"])
+def test_targets_and_the_table(run, pytester, workers):
+    pytester.makefile(".c", app="int twice(short x) { return 2 * x; }")
+    module = """
+    @pytest.fixture(scope="module")
+    def firmware(board): return harness.build("app.c", board)
+    @pytest.mark.parametrize("part", range(3))
+    def test(mcu, board, part):
+        assert mcu.core == board.core
+        model = mcu.model("twice", harness.Input(np.int16))
+        harness.assert_agrees(model, lambda x: 2 * x + part / 4, atol=1, inputs=range(10))
+    """
+    result = run("-n", workers, "--mcu-target", "cortex-m0@emulator", "--mcu-target=cortex-m4", test_it=module)
+    result.assert_outcomes(passed=6)
+    assert sorted(table(result)) == [
+        ["twice", "app.elf", "cortex-m0@emulator", "30", "0.5", "4", "4", "4", "0", "4", "0"],
+        ["twice", "app.elf", "cortex-m4@emulator", "30", "0.5", "3", "3", "3", "0", "4", "0"],
+    ]
+
+
+def test_ini_twins_with_an_image_per_core(run, pytester, image):
+    (pytester.path / "m4.elf").write_bytes(image(4, "cortex-m4").read_bytes())
+    pytester.makeini(f"[pytest]\nmcu_target =\n cortex-m0\n cortex-m4\nmcu_firmware =\n {image()}\n cortex-m4=m4.elf")
+    module = "def test(mcu): assert mcu.call('step', 0).value == int(mcu.core[-1])"
+    run(test_it=module).assert_outcomes(passed=2)
+    run("--mcu-target=cortex-m0").assert_outcomes(passed=1)
+
+
+def test_options_fixture_and_a_board_of_the_tests_own(run, image):
+    module = """
+    @pytest.fixture
+    def mcu_options(): return {"max_cycles": 1}
+    @pytest.mark.parametrize("board", ["cortex-m3"])
+    def test(mcu):
+        with pytest.raises(harness.Fault, match="(?s)within 1 cycles.*cortex-m3"): mcu.call("step", 1)
+    """
+    run(f"--mcu-firmware={image()}", "--mcu-target=cortex-m0", test_it=module).assert_outcomes(passed=1)
+
+
+def test_failure_shows_the_users_code_only(run, image):
+    module = "def test(mcu): harness.assert_agrees(mcu.model('step', harness.Input(np.int8)), abs)"
+    result = run(f"--mcu-firmware={image()}", test_it=module)
+    result.assert_outcomes(failed=1)
+    result.stdout.fnmatch_lines(["E * step is off by 2*", "E *input: *-1", "E *reproduce:*"])
+    result.stdout.no_fnmatch_line("*run_check*")
+
+
+def test_missing_firmware_fails_and_does_not_skip(run):
+    result = run(test_it="def test(mcu): pass")
+    result.assert_outcomes(errors=1)
+    result.stdout.fnmatch_lines(["*no firmware*--mcu-firmware*"])
+
+
+def test_image_that_no_test_used_is_pointed_out(run, image):
+    result = run(f"--mcu-firmware={image()}", test_it="def test(): pass")
+    result.stdout.fnmatch_lines(["NOT TESTED*from0.elf*"])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--mcu-firmware=gone.elf"], "no file*gone.elf"),
+        (["--mcu-target=cortex-m9"], "choose one of"),
+        (["--mcu-target=cortex-m4@COM3"], "cannot run on 'COM3'"),
+        (["--mcu-firmware=cortex-m4=test_it.py"], "would not be tested"),
+        (["--mcu-firmware=test_it.py"] * 2, "given twice"),
+    ],
+)
+def test_bad_option(run, options, message):
+    result = run(*options, test_it="def test(): pass")
+    assert result.ret == pytest.ExitCode.USAGE_ERROR
+    result.stderr.fnmatch_lines([f"*{message}*"])
+
+
+def test_unused_plugin_imports_nothing_heavy(pytester):
+    pytester.makepyfile("""
+        import sys
+        def test(): assert "harness.plugin" in sys.modules and not {"numpy", "numba", "unicorn"} & set(sys.modules)
+    """)
+    result = pytester.runpytest_subprocess()
+    result.assert_outcomes(passed=1)
+    result.stdout.no_fnmatch_line("*= mcu-harness =*")

@@ -1,0 +1,126 @@
+"""Cycle counts, each added up by hand from the tables in docs/cycles.md."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from harness.timing.cortex_m3 import operand_cycles
+from harness.timing.thumb import OperandCost
+
+
+@pytest.mark.parametrize(
+    ("code", "m0", "m0plus"),
+    [
+        ("bx lr", 3, 2),
+        ("adds r0, #1; muls r0, r0; rev r0, r0; nop; bx lr", 7, 6),
+        ("sub sp, #8; str r0, [sp]; ldr r0, [sp]; add sp, #8; bx lr", 9, 8),
+        ("push {r4, r5, lr}; pop {r4, r5, pc}", 4 + 7, 4 + 6),
+        ("movs r0, #3; 1: subs r0, #1; bne 1b; bx lr", 1 + 3 + 3 + 3 + 1 + 3, 1 + 3 + 2 + 2 + 1 + 2),
+        ("push {lr}; bl 1f; pop {pc}; 1: mov pc, lr", 2 + 4 + 3 + 5, 2 + 3 + 2 + 4),
+        ("mrs r0, primask; dmb; isb; bx lr", 15, 11),
+        ("b 1f; 1: bx lr", 6, 4),
+        ("cmp r0, r0; beq 1f; 1: bx lr", 7, 5),
+        ("cmp r0, r0; bne 1f; 1: bx lr", 5, 4),
+        ("yield; bx lr", 4, 3),
+    ],
+)
+def test_armv6m(assemble, code, m0, m0plus):
+    assert assemble(code, "cortex-m0").call("f").cycles == m0
+    assert assemble(code, "cortex-m0plus").call("f").cycles == m0plus
+
+
+def test_small_multiplier(assemble):
+    assert assemble("muls r0, r0; bx lr", "cortex-m0plus.small-multiply").call("f").cycles == 34
+
+
+@pytest.mark.parametrize("condition", "eq ne cs cc mi pl vs vc hi ls ge lt gt le".split())  # noqa: SIM905
+def test_branch_to_the_next_instruction_costs_what_any_branch_costs(assemble, condition):
+    near = assemble(f"msr apsr_nzcvq, r0; b{condition} 1f; 1: bx lr", "cortex-m0")
+    far = assemble(f"msr apsr_nzcvq, r0; b{condition} 1f; bx lr; 1: bx lr", "cortex-m0")
+    for flags in range(16):
+        assert near.call("f", flags << 28).cycles == far.call("f", flags << 28).cycles
+
+
+@pytest.mark.parametrize(
+    ("code", "m3", "m4"),  # without the 2 cycles of the return
+    [
+        ("mla r1, r1, r1, r1", 2, 1),
+        ("ldr r1, [r0]; ldr r2, [r0, #4]; ldr r3, [r0, #8]", 4, 4),
+        ("ldr r1, [r0]; str r1, [r0, #4]", 2, 2),
+        ("ldr r1, [r0]; ldr r2, [r0, r1]", 4, 4),
+        ("ldr r1, [r0]; ldr r2, [r0, #4]!", 4, 3),
+        ("ldr r1, [r0], #4; ldr r2, [r0]", 4, 4),
+        ("str r1, [r0]; ldr r2, [r0, #4]", 4, 4),
+        ("adds r0, #4; ldr r2, [r0]", 4, 4),
+        ("ldr r1, [r0]; ldrd r2, r3, [r0]; ldr r1, [r0]", 7, 7),
+        ("ldr r1, [r0]; nop", 2, 2),
+        ("ldr r1, =0x12345678; ldr r2, [r0]", 4, 4),
+        ("cmp r0, r0; it eq; addeq r1, #1", 2, 2),
+        ("cmp.w r0, r0; it eq; addeq r1, #1", 3, 3),
+        ("cmp r0, r0; it eq; ldrdeq r2, r3, [r0]", 4, 4),
+        ("cmp r0, r0; it ne; ldrdne r2, r3, [r0]", 2, 2),
+        ("cbnz r0, 1f; nop; 1:", 3, 3),
+        ("b 1f; 1: add.w r1, r1, #1", 4, 4),
+        ("nop; b 1f; 1: add.w r1, r1, #1", 4, 4),
+        ("movs r1, #0; tbb [pc, r1]; .byte 1, 0", 7, 7),
+        ("mov lr, lr", 2, 2),
+        ("push {r4, lr}; pop {r4, pc}", 3 + 6 - 2, 3 + 6 - 2),
+        ("movs r1, #255; movs r2, #3; udiv r1, r1, r2", 2 + 6, 2 + 6),
+        ("movs r1, #0; movs r2, #3; sdiv r1, r1, r2", 2 + 2, 2 + 2),
+        ("movs r1, #255; cmp r0, r0; it ne; udivne r1, r1, r1", 3, 3),
+        ("mvn r1, #0; umlal r2, r3, r1, r1", 1 + 7, 2),
+    ],
+)
+def test_armv7m(assemble, code, m3, m4):
+    for core, cycles in (("cortex-m3", m3), ("cortex-m4", m4)):
+        assert assemble(f"{code}; bx lr", core).call("f", np.zeros(4, np.int32)).cycles == cycles + 2
+
+
+@pytest.mark.parametrize(
+    ("code", "cycles"),
+    [
+        ("vadd.f32 s0, s1, s2; vmul.f32 s3, s1, s2", 2),
+        ("vadd.f32 s0, s1, s2; vmul.f32 s3, s0, s2", 3),
+        ("vadd.f32 s0, s1, s2; vfma.f32 s0, s1, s2", 4),
+        ("vmov r1, r2, d0; vmov s0, r1", 3),
+        ("vdiv.f32 s0, s1, s2; vmov r1, s4", 15),
+        ("vdiv.f32 s0, s1, s2; adds r1, #1; adds r1, #1; vmov r1, s4", 15),
+        ("vldr s0, [r0]; vldr d1, [r0]; vldmia r0, {s4-s6}", 2 + 3 + 4),
+    ],
+)
+def test_fpu(assemble, code, cycles):
+    assert assemble(f"{code}; bx lr").call("f", np.zeros(4, np.int32)).cycles == cycles + 2
+
+
+words = st.integers(0, 2**32 - 1) | st.builds(
+    lambda n, sign: sign * 2**n % 2**32, st.integers(0, 31), st.sampled_from([1, -1])
+)
+
+
+@given(words, words, st.booleans())
+def test_divide_follows_the_published_formula(dividend, divisor, signed):
+    a, b = (word - (word >> 31 << 32) * signed for word in (dividend, divisor))
+    d = abs(a).bit_length() - abs(b).bit_length()
+    if b < 0:
+        power_of_two = (-b).bit_count() == 1
+        d += (power_of_two and a != -(2**31)) - (not power_of_two and a == -(2**31))
+    expected = 2 if 0 in (a, b) else 3 if d < 0 else 5 + d // 4
+    assert operand_cycles(OperandCost.SDIV if signed else OperandCost.UDIV, dividend, divisor) == expected
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "cycles"),  # UMULL, SMULL, UMLAL, SMLAL
+    [
+        (0, 0xFFFF_FFFF, [3, 3, 3, 3]),
+        (5, 5, [3, 3, 3, 3]),
+        (5, 0xFFFF_FFFF, [4, 5, 5, 6]),
+        (0xFFFF_FFFF, 5, [4, 4, 5, 5]),
+        (0x8000_0000, 0x1_0000, [3, 4, 5, 6]),
+        (0xFFFF_FFFF, 0x1_0000, [4, 5, 6, 7]),
+        (0x8000_0000, 0xFFFF_FFFF, [4, 4, 6, 6]),
+        (0xFFFF_FFFF, 0xFFFF_FFFF, [5, 5, 7, 7]),
+    ],
+)
+def test_long_multiply(first, second, cycles):
+    assert [operand_cycles(OperandCost[name], first, second) for name in ("UMULL", "SMULL", "UMLAL", "SMLAL")] == cycles
