@@ -26,9 +26,8 @@ def main() -> None:
         for bands in inputs:
             mcu.call("predict", bands, output)
         microseconds = (time.perf_counter() - start) / CALLS * 1e6
-        print(
-            f"{microseconds:.1f} us a call; memory grew {(resident_bytes() - before) / 1e6:.2f} MB in {CALLS:,} calls"
-        )
+        grown = (resident_bytes() - before) / 1e6
+        print(f"{microseconds:.1f} us a call; memory grew {grown:.2f} MB in {CALLS:,} calls")
 
 
 if __name__ == "__main__":

@@ -184,6 +184,11 @@ def test_clone_is_not_called_by_its_source_signature(compile_text, compiler):
         harness.Emulator(compile_text(source, compiler=compiler)).call("helper", 1, 2)
 
 
+def test_text_is_ended_and_safe_for_strlen(compile_text, compiler):
+    mcu = harness.Emulator(compile_text("int size(const char *s) { return __builtin_strlen(s); }", compiler=compiler))
+    assert [mcu.call("size", b"x" * n).value for n in range(18)] == list(range(18))
+
+
 def test_closed_target(m4):
     with m4:
         model = m4.model("negate", Input(np.int8))

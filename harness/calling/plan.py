@@ -163,7 +163,8 @@ def _scalar_bytes(value: object, ctype: CType, widened: np.dtype[Any], what: str
 
 def _buffer(value: Any, ctype: CType, what: str) -> Array:
     if isinstance(value, bytes | bytearray):
-        array = np.frombuffer(value, np.uint8)
+        # A string is ended, and padded since newlib's strlen reads eight bytes at a time.
+        array = np.frombuffer(value + bytes(8 - len(value) % 8) if ctype.is_text else value, np.uint8)
         if ctype.element is not None and ctype.element.itemsize > 1:
             _check_by_pointer(array.dtype, ctype, what)
         return array

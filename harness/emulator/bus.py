@@ -9,7 +9,7 @@ import numpy as np
 from unicorn import UC_MEM_FETCH, UC_MEM_WRITE
 from unicorn.arm_const import UC_ARM_REG_EPSR, UC_ARM_REG_PC
 
-from harness.emulator.native import at, compiled, copy, emu_stop, get_register, halt, hook, set_register
+from harness.emulator.native import at, compiled, context_save, copy, emu_stop, get_register, halt, hook, set_register
 from harness.emulator.records import EXECUTE, MACHINE, PAGE, PAGE_BITS, READ, TAIL, TAILS, WRITE, Stop
 
 _THUMB = 1 << 24
@@ -46,6 +46,8 @@ def on_page(uc: int, address: int, access: int, entry: int, data: int) -> bool:
 def _within_tail(uc: int, machine: Any, offset: int, size: int, writes: int) -> bool:
     if (offset & PAGE - 1) + size <= at(machine.tails, np.uint8)[offset >> PAGE_BITS]:
         return True
+    if not machine.stop:
+        context_save(uc, machine.scene)
     halt(machine, Stop.BAD_TAIL, writes, offset)
     emu_stop(uc)  # leaves PC on the instruction, unless that is inside IT
     return False

@@ -134,7 +134,9 @@ class Emulator(Target):
             self._load(present)
             return results
         except BaseException as error:  # Ctrl-C too leaves the firmware halfway
-            if isinstance(error, Fault) and len(rows) > 1:
+            if not isinstance(error, Fault):
+                self._engine.forget_code()  # an edge may be only half learnt
+            elif len(rows) > 1:
                 error.args = (f"{error}, at row {error.row:,} of the batch",)
             self._engine.forget_program()
             self.reset()

@@ -39,7 +39,7 @@ class Engine:
         self.memory = Memory(layout, image, self.machine)
         self.edges = Edges(timing_for(core), self.memory, self.machine)
         self._program: Program | None = None
-        self._code_hooks: set[int] = set()
+        self._code_hooks: dict[int, ctypes.c_size_t] = {}
 
         # UC_MODE_MCLASS would replace the model by Cortex-M33, which runs nearly anything.
         self.uc = uc = unicorn.Uc(unicorn.UC_ARCH_ARM, unicorn.UC_MODE_THUMB, _MODELS[core.family])
@@ -57,6 +57,8 @@ class Engine:
         self._add_hook(unicorn.UC_HOOK_BLOCK, meter.on_block)
         self._add_hook(unicorn.UC_HOOK_INSN_INVALID, meter.on_invalid)
         uc.reg_write(arm_const.UC_ARM_REG_PC, self.memory.return_address | 1)
+        self.scene = uc.context_save()
+        self.machine["scene"] = self.scene.context.value
 
     def run(self, program: Program, rows: Array, undo_to: Any = None, until: int | None = None) -> Array:
         """Run every row, or up to the first block at `until`. With a Unicorn context in `undo_to`, undo each row."""
@@ -66,7 +68,7 @@ class Engine:
         for offset, contents in program.constants:
             self.memory.arena[offset : offset + len(contents)] = contents
         if self.edges.outdated():
-            self._forget_code()
+            self.forget_code()
         results = np.zeros(len(rows), program.plan.result)
         machine["inputs"], machine["results"] = rows.ctypes.data, results.ctypes.data
         machine["context"] = 0 if undo_to is None else undo_to.context.value
@@ -85,7 +87,7 @@ class Engine:
             if stop == Stop.NEW_EDGE:
                 self._learn(int(machine["detail"]))
             elif stop == Stop.NEW_CODE:
-                self._forget_code()
+                self.forget_code()
             elif stop != Stop.PAUSE:
                 raise Stopped
 
@@ -116,27 +118,28 @@ class Engine:
                 f"jump to {block & 0xFFFF_FFFF:#010x} without the Thumb bit, as through a null or damaged pointer"
             )
         if self.edges.outdated():
-            self._forget_code()
+            self.forget_code()
             return
         it_state = status >> 8 & 0xFC | status >> 25 & 3
         self.edges.learn(int(self.machine["previous"]), block, it_state, self._hook_instruction)
 
-    def _forget_code(self) -> None:
+    def forget_code(self) -> None:
         """Unicorn never notices that code has changed under its translation."""
         self.edges.clear()
+        for address, handle in list(self._code_hooks.items()):
+            del self._code_hooks[address]
+            uclib.uc_hook_del(self.uc._uch, handle)
         self.uc.ctl_flush_tb()
 
     def _hook_instruction(self, address: int) -> None:
-        if address not in self._code_hooks:
-            self._add_hook(unicorn.UC_HOOK_CODE, meter.on_instruction, address, address)
-            self._code_hooks.add(address)
+        self._code_hooks[address] = handle = ctypes.c_size_t()
+        self._add_hook(unicorn.UC_HOOK_CODE, meter.on_instruction, handle, address, address)
         self.uc.ctl_remove_cache(address, address + 2)  # a new hook misses code that is translated already
 
-    def _add_hook(self, kind: int, function: int, first: int = 1, last: int = 0) -> None:
+    def _add_hook(self, kind: int, function: int, handle: Any = None, first: int = 1, last: int = 0) -> None:
         # The binding's own hook_add takes only Python functions.
-        _check(
-            uclib.uc_hook_add(self.uc._uch, ctypes.byref(ctypes.c_size_t()), kind, function, self._data, first, last)
-        )
+        handle = ctypes.c_size_t() if handle is None else handle
+        _check(uclib.uc_hook_add(self.uc._uch, ctypes.byref(handle), kind, function, self._data, first, last))
 
 
 def _check(status: int) -> None:

@@ -1,7 +1,5 @@
 """Say why and where a run stopped."""
 
-from itertools import chain
-
 from unicorn.arm_const import UC_ARM_REG_PC
 
 from harness.emulator.edges import Block, Stopped
@@ -122,15 +120,11 @@ def _bad_tail(engine: Engine, block: Block, pc: int, offset: int, writes: bool) 
         start = _accessed(engine, instruction)
         return start is not None and instruction.access is not None and 0 <= address - start < instruction.access.nbytes
 
-    def untraceable(instruction: Instruction) -> bool:
-        changed = {register for later in block if later.address >= instruction.address for register in later.results}
-        access = instruction.access
-        return access is not None and bool(access.step or access.address_registers & changed)
-
-    # Inside IT the engine runs on for a few instructions, so the culprit is a conditional access before PC.
+    # Inside IT the engine runs on for a few instructions, so the culprit may be a conditional access before PC.
+    engine.uc.context_restore(engine.scene)
     alike = [i for i in block if i.access and i.access.loads != writes]
     suspects = [i for i in alike if i.address == pc] + [i for i in reversed(alike) if i.in_it]
-    culprit = next(chain(filter(hits, suspects), filter(untraceable, suspects), suspects), None)
+    culprit = next(filter(hits, suspects), None)
     cause = _bad_access(engine, max(address, buffer.address + buffer.size), writes)
     return cause, culprit.address if culprit else pc
 

@@ -173,8 +173,8 @@ def _check_address(machine: Any, probe: Any, address: int) -> None:
 
 
 @compiled
-def _enter(machine: Any, edge: Any) -> None:
-    machine.previous = edge.block
+def _enter(machine: Any, edge: Any, block: int) -> None:
+    machine.previous = block  # not edge.block, or each block's look-up would wait for the one before
     machine.cycles += edge.cycles
     machine.instructions += edge.instructions
 
@@ -196,7 +196,7 @@ def _any_block(uc: int, block: int, data: int) -> None:
             halt(machine, Stop.NEW_CODE, address, 0)
 
     if not machine.stop:
-        _enter(machine, edge)
+        _enter(machine, edge, block)
         _run_probes(uc, machine, edge)
     if machine.stop:
         emu_stop(uc)
@@ -211,7 +211,7 @@ def on_block(uc: int, address: int, size: int, data: int) -> None:
     edge = at(machine.edges + _edge_slot(machine.previous, block, machine.edge_mask) * _EDGE_BYTES, EDGE)
     known = edge.block == block and edge.previous == machine.previous
     if known and edge.probes == edge.probes_end and machine.cycles + edge.cycles <= machine.limit:
-        _enter(machine, edge)
+        _enter(machine, edge, block)
     else:
         _rare_block(uc, block, data)
 

@@ -50,6 +50,7 @@ def _unicorn(name: str, signature: str) -> Any:
 
 
 emu_stop = _unicorn("uc_emu_stop", "int32(int64)")
+context_save = _unicorn("uc_context_save", "int32(int64, int64)")
 context_restore = _unicorn("uc_context_restore", "int32(int64, int64)")
 reg_read = _unicorn("uc_reg_read", "int32(int64, int32, int64)")
 reg_write = _unicorn("uc_reg_write", "int32(int64, int32, int64)")

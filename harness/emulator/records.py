@@ -85,6 +85,7 @@ MACHINE = _record(
     "previous cycles instructions limit edges edge_mask "  # all that a plain block needs
     "pause_at max_cycles row_cycles entry_sp lowest_sp stack_floor yield_at "
     "stop site detail "  # a Stop, the instruction at fault, and an address or block that goes with it
+    "scene "  # a Unicorn context for the registers at a BAD_TAIL
     "row rows inputs input_bytes results result_bytes "
     "moves moves_after moves_end context "  # with a context, every row is undone
     "arena backup pages tails dirty written written_count guard scb"

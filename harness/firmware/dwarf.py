@@ -31,6 +31,7 @@ class CType:
     dtype: np.dtype[Any] | None = None  # of the value; None for void and for what is not a number or a pointer
     is_pointer: bool = False
     element: np.dtype[Any] | None = None  # what a pointer points at, if that is a number
+    is_text: bool = False  # const char *
 
 
 VOID = CType("void")
@@ -236,4 +237,6 @@ def _ctype(entry: Any) -> CType:
         return CType(_spelling(entry), _number(bare))
     target = _bare(_type_of(bare), _TRANSPARENT | {"DW_TAG_array_type"})
     untyped = target is None or _name(target) == "char"  # plain char is C's type for raw bytes
-    return CType(_spelling(entry), WORD.dtype, True, None if untyped else _number(target))
+    constant = _bare(_type_of(bare), {"DW_TAG_typedef"})
+    is_text = untyped and target is not None and constant.tag == "DW_TAG_const_type"
+    return CType(_spelling(entry), WORD.dtype, True, None if untyped else _number(target), is_text)
