@@ -57,6 +57,23 @@ class Input(_Tensor):
             )
         return rows
 
+    @property
+    def simplest(self) -> Any:
+        """The value nearest to zero."""
+        return min(max(0, self.min_value), self.max_value)
+
+    def nearest(self, reals: Any) -> Array:
+        """The values of this type and range that are nearest to `reals`."""
+        low, high = np.array([self.min_value, self.max_value], self.dtype)
+        reals = np.nan_to_num(np.rint(reals) if self.dtype.kind != "f" else reals)
+        with np.errstate(all="ignore"):  # as floats, the limits of a 64-bit type round to beyond them
+            return np.where(reals >= high, high, np.where(reals <= low, low, np.asarray(reals).astype(self.dtype)))
+
+    def from_unit(self, shares: Array) -> Array:
+        """Map -1..1 to the range, and clip what lies outside. For integers, 0 maps to the upper middle value."""
+        middle, half = self.min_value / 2 + self.max_value / 2, self.max_value / 2 - self.min_value / 2
+        return self.nearest(middle + half * np.clip(shares, -1, 1) + (0 if self.dtype.kind == "f" else 1e-6))
+
     def __repr__(self) -> str:
         bounds = f", min_value={self.min_value}, max_value={self.max_value}" if self._bounded else ""
         return f"Input(np.{self.dtype}, {self.shape}{bounds})"
@@ -73,6 +90,10 @@ class Output(_Tensor):
             )
         self.scale = scale
         self.zero_point = zero_point
+
+    @property
+    def is_plain(self) -> bool:
+        return (self.scale, self.zero_point) == (1, 0)
 
     def real(self, raw: Array) -> Array:
         return (raw.astype(np.float64) - self.zero_point) * self.scale

@@ -1,0 +1,60 @@
+"""Signals and pictures as functions of a few parameters, with values from -1 to 1.
+
+The strategies draw one set of parameters; the search passes columns of them, and gets a batch.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from harness.calling.values import Array
+
+NOTE = "sensor: "  # starts the Hypothesis note that says which shape was drawn
+
+
+class Shape(NamedTuple):
+    function: Callable[..., Array]
+    parameters: dict[str, tuple[float, float]]  # the range of each, from its simplest value
+
+
+def _tone(t: Array, frequency: Any, phase: Any) -> Array:
+    return np.asarray(np.cos(2 * np.pi * (frequency * t + phase)))
+
+
+def _chirp(t: Array, start: Any, end: Any) -> Array:
+    return _tone(t, start + (end - start) * t / (2 * len(t)), 0)
+
+
+def _across(y: Array, x: Array, turns: Any) -> Array:
+    """Distance from the picture's centre in one direction, in pixels."""
+    return np.asarray((x - x.mean()) * np.cos(2 * np.pi * turns) + (y - y.mean()) * np.sin(2 * np.pi * turns))
+
+
+def _radius(y: Array, x: Array) -> float:
+    return max(float(y.max()), float(x.max()), 1) / 2
+
+
+# Functions of the sample number. Frequencies are cycles per sample, and `at` is a share of the length.
+SIGNALS = {
+    "silence": Shape(lambda t: 0.0 * t, {}),
+    "step": Shape(lambda t, at: 1.0 * (t >= at * (len(t) - 1)), {"at": (0, 1)}),
+    "impulse": Shape(lambda t, at: 1.0 * (t == np.rint(at * (len(t) - 1))), {"at": (0, 1)}),
+    "drift": Shape(lambda t: 2 * t / max(len(t) - 1, 1) - 1, {}),
+    "tone": Shape(_tone, {"frequency": (0, 0.5), "phase": (0, 1)}),
+    "chirp": Shape(_chirp, {"start": (0, 0.5), "end": (0, 0.5)}),
+}
+
+# Functions of each pixel's row and column. Directions are in turns, and frequencies in cycles per pixel.
+IMAGES = {
+    "flat": Shape(lambda y, x: 0.0 * x, {}),
+    "gradient": Shape(lambda y, x, turns: np.clip(_across(y, x, turns) / _radius(y, x), -1, 1), {"turns": (0, 1)}),
+    "edge": Shape(
+        lambda y, x, turns, at: np.where(_across(y, x, turns) >= (2 * at - 1) * _radius(y, x), 1.0, -1.0),
+        {"turns": (0, 1), "at": (0, 1)},
+    ),
+    "stripes": Shape(
+        lambda y, x, turns, frequency: np.where(_tone(_across(y, x, turns), frequency, 0.125) >= 0, 1.0, -1.0),
+        {"turns": (0, 1), "frequency": (0, 0.5)},
+    ),
+}
