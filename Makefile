@@ -18,6 +18,7 @@ benchmarks: .venv/installed
 	$(BIN)/python benchmarks/against_qemu.py
 	$(BIN)/python benchmarks/sweep.py
 	$(BIN)/python benchmarks/single_calls.py
+	$(BIN)/python benchmarks/search.py
 
 .venv/installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "needs Python 3.11 or later: make PYTHON=python3.11")'

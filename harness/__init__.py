@@ -6,9 +6,11 @@ from typing import TYPE_CHECKING
 from harness.errors import CheckFailed, Fault, HarnessError
 
 if TYPE_CHECKING:
+    from harness import sensors
     from harness.calling.values import Input, Output
-    from harness.checks.agreement import assert_agrees
-    from harness.checks.budget import assert_budget
+    from harness.checks.agreement import assert_agrees, find_worst_error
+    from harness.checks.budget import assert_budget, find_slowest
+    from harness.checks.statistics import assert_statistics
     from harness.emulator.emulator import Emulator
     from harness.firmware.build import build
 
@@ -21,7 +23,11 @@ __all__ = [
     "Output",
     "assert_agrees",
     "assert_budget",
+    "assert_statistics",
     "build",
+    "find_slowest",
+    "find_worst_error",
+    "sensors",
 ]
 
 # pytest imports this package in every run, so NumPy, Numba and Unicorn wait for the first use of a name.
@@ -31,11 +37,16 @@ _MODULES = {
     "Output": "harness.calling.values",
     "assert_agrees": "harness.checks.agreement",
     "assert_budget": "harness.checks.budget",
+    "assert_statistics": "harness.checks.statistics",
     "build": "harness.firmware.build",
+    "find_slowest": "harness.checks.budget",
+    "find_worst_error": "harness.checks.agreement",
 }
 
 
 def __getattr__(name: str) -> object:
+    if name == "sensors":
+        return import_module("harness.sensors")
     if name not in _MODULES:
         raise AttributeError(f"module 'harness' has no attribute {name!r}")
     globals()[name] = value = getattr(import_module(_MODULES[name]), name)

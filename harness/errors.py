@@ -24,6 +24,8 @@ class CheckFailed(AssertionError):
     """A check found an input on which the firmware is wrong or over budget."""
 
     input: Any = None  # shrunk; a tuple if the model has several inputs
+    case: Any = None  # the same as one batch per Input
+    saved_as: str | None = None  # the check under which pytest is to save it, if it fails a test
 
 
 class CheckFaulted(CheckFailed, Fault):

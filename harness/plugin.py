@@ -1,16 +1,21 @@
 """pytest options and fixtures. Nothing heavy is imported until a test asks for `mcu`."""
 
+import contextlib
 import functools
+import math
 import os
+import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TextIO
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
 import harness
+from harness.checks.context import context
+from harness.checks.saved import SavedFailures
 from harness.errors import CheckFailed, HarnessError
 from harness.firmware.cores import Platform, core_named
 
@@ -18,9 +23,13 @@ if TYPE_CHECKING:
     from harness.gate.table import Table
     from harness.target import Target
 
-_OPTIONS = {
+_LISTS = {
     "mcu_firmware": ("[CORE=]FILE", "the ELF file under test, for every target or for one core; repeatable"),
     "mcu_target": ("CORE[@emulator]", "where tests run; repeatable (default: the emulator, with the ELF's core)"),
+}
+_NUMBERS = {
+    "mcu_seed": ("N", "the seed of every search (default: a new one for each run)"),
+    "mcu_effort": ("FACTOR", "try this many times the usual number of inputs in every search (default: 1)"),
 }
 _MOST_CONNECTIONS = 8
 
@@ -29,7 +38,6 @@ _MOST_CONNECTIONS = 8
 class _Run:
     platforms: list[Platform]
     images: dict[str | None, Path]  # by core
-    terminal: TextIO | None
     connections: dict[object, tuple["Target", object]] = field(default_factory=dict)  # each with its start state
 
     @functools.cached_property
@@ -48,23 +56,48 @@ _RUN = pytest.StashKey[_Run]()
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("mcu-harness")
-    for name, (metavar, text) in _OPTIONS.items():
-        group.addoption("--" + name.replace("_", "-"), action="append", metavar=metavar, help=text)
-        parser.addini(name, f"{text}, one per line", type="linelist")
+    for name, (metavar, text) in {**_LISTS, **_NUMBERS}.items():
+        action = "append" if name in _LISTS else "store"
+        group.addoption("--" + name.replace("_", "-"), action=action, metavar=metavar, help=text)
+        kind: Any = "linelist" if name in _LISTS else "string"
+        parser.addini(name, text, type=kind)
 
 
 def pytest_configure(config: pytest.Config) -> None:
     try:
-        targets = config.getoption("mcu_target") or config.getini("mcu_target")
-        platforms = list(dict.fromkeys(map(_platform, targets)))
-        images = _images(config, platforms)
+        platforms = list(dict.fromkeys(map(_platform, _setting(config, "mcu_target"))))
+        config.stash[_RUN] = _Run(platforms, _images(config, platforms))
+        seed, effort = _number(config, "mcu_seed", int, 0), _number(config, "mcu_effort", float, 0.001)
     except HarnessError as error:
         raise pytest.UsageError(str(error)) from None
-    # Standard error is not captured at this moment, so a copy of it lets a progress bar through later.
-    terminal = None if hasattr(config, "workerinput") or not sys.__stderr__ else os.fdopen(os.dup(2), "w")
-    config.stash[_RUN] = _Run(platforms, images, terminal)
-    if terminal:
+
+    patch = pytest.MonkeyPatch()
+    config.add_cleanup(patch.undo)
+    worker = getattr(config, "workerinput", {})
+    patch.setattr(
+        context, "seed", worker.get("mcu_seed", random.SystemRandom().randrange(10**9) if seed is None else seed)
+    )
+    patch.setattr(context, "seed_used", False)
+    patch.setattr(context, "effort", effort or 1)
+    if not worker and sys.__stderr__:
+        # Standard error is not captured at this moment, so a copy of it lets a progress bar through later.
+        terminal = os.fdopen(os.dup(2), "w")
         config.add_cleanup(terminal.close)
+        patch.setattr(context, "progress_file", terminal)
+
+
+def _setting(config: pytest.Config, name: str) -> Any:
+    return config.getoption(name) or config.getini(name)
+
+
+def _number(config: pytest.Config, name: str, kind: type, least: float) -> Any:
+    if not (text := _setting(config, name)):
+        return None
+    with contextlib.suppress(ValueError):
+        if least <= (number := kind(text)) < math.inf:
+            return number
+    wanted = "a whole number" if kind is int else "a number"
+    raise HarnessError(f"--{name.replace('_', '-')} takes {wanted} of at least {least}, got {text!r}")
 
 
 def _platform(text: str) -> Platform:
@@ -151,7 +184,7 @@ def _connect(run: _Run, firmware: Path, options: dict[str, Any]) -> "Target":
     target, start = run.connections.pop(key, (None, None))
     if target is None or target.closed:
         target = harness.Emulator(firmware, **options)
-        target.progress_file, start = run.terminal, target.mark()
+        start = target.mark()
     target.reset(start)
     run.connections[key] = target, start
     if len(run.connections) > _MOST_CONNECTIONS:
@@ -171,6 +204,8 @@ def _adapt_given(test: Any, target: "Target", patch: pytest.MonkeyPatch) -> None
         if not starts:
             starts.append(target.mark())
         target.reset(starts[0])
+        if context.saved:
+            context.saved.start_again()
         return inner(*args, **kwargs)
 
     patch.setattr(test.hypothesis, "inner_test", from_start)
@@ -194,17 +229,50 @@ def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) ->
                 entry.frame.f_locals["__tracebackhide__"] = True
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
+    """Replay saved failures in the test's checks, and save one that fails the test. A caught one was expected."""
+    outer = context.saved
+    context.saved = saved = SavedFailures(item.path, _name_on_any_target(item))
+    try:
+        return (yield)
+    except CheckFailed as failure:
+        if failure.saved_as and not item.get_closest_marker("xfail"):
+            try:
+                saved.add(failure.saved_as, [array.tolist() for array in failure.case], str(failure).splitlines()[0])
+                failure.add_note(f"  saved:       in {saved.path.name}; commit that, and every run tries it first")
+            except OSError as error:
+                failure.add_note(f"  not saved:   {error}")
+        raise
+    finally:
+        context.saved = outer
+
+
+def _name_on_any_target(item: pytest.Item) -> str:
+    name, _, parameters = item.nodeid.partition("::")[2].partition("[")
+    board = item.callspec.params.get("board") if hasattr(item, "callspec") else None
+    parameters = f"-{parameters[:-1]}-".replace(f"-{board}-", "-", board is not None)[1:-1]
+    return f"{name}[{parameters}]" if parameters else name
+
+
 def pytest_sessionfinish(session: pytest.Session) -> None:
     run = session.config.stash[_RUN]
     for target, _ in run.connections.values():
         target.close()
-    if run.used and hasattr(session.config, "workeroutput"):
-        session.config.workeroutput["mcu_table"] = run.table.dump()
+    if hasattr(session.config, "workeroutput"):
+        session.config.workeroutput["mcu_harness"] = run.table.dump() if run.used else [], context.seed_used
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_configure_node(node: Any) -> None:
+    node.workerinput["mcu_seed"] = context.seed
 
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_testnodedown(node: Any) -> None:
-    if dumped := getattr(node, "workeroutput", {}).get("mcu_table"):
+    dumped, seed_used = getattr(node, "workeroutput", {}).get("mcu_harness", ([], False))
+    context.seed_used |= seed_used
+    if dumped:
         node.config.stash[_RUN].table.load(dumped)
 
 
@@ -216,6 +284,8 @@ def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> Non
     ):
         if not (run.used and run.table.has(image)):
             lines.append(f"NOT TESTED: no test ran anything in {image}, the image given by --mcu-firmware.")
+    if context.seed_used:
+        lines.append(f"Repeat these searches with --mcu-seed={context.seed}.")
     if lines:
         terminalreporter.section("mcu-harness")
         terminalreporter.write_line("\n".join(lines))

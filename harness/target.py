@@ -4,7 +4,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any, Self, TextIO
+from typing import Any, Self
 
 import numpy as np
 
@@ -33,6 +33,7 @@ class Results:
     cycles: Array
     instructions: Array
     stack_depths: Array
+    new_branches: Array  # how many that no row had taken since `Target.forget_branches`
     cycle_source: str
 
     @property
@@ -93,7 +94,6 @@ class Target(ABC):
         self.name = name  # as --mcu-target spells it
         self.cycle_source = cycle_source
         self.tallies: dict[str, Tally] = {}  # by function
-        self.progress_file: TextIO | None = None  # where long checks draw their bar; None is standard error
         self.closed = False
         self._lock = threading.RLock()  # two threads in one Unicorn engine hang or crash it
         self._reset_point: object = None
@@ -104,11 +104,11 @@ class Target(ABC):
         with self._lock:
             self._check_open()
             record = self._run(plan, np.frombuffer(row, np.uint8).reshape(1, -1), b"", None, stream=True)
-        cycles, instructions, stack_bytes, value = record.item()[:4]
+        cycles, instructions, stack_bytes, _, value = record.item()[:5]
         tally = self.tally(function)
         tally.histogram[cycles] += 1
         tally.stack_bytes = max(tally.stack_bytes, stack_bytes)
-        outputs = [record[name][0, ...].copy() for name in (plan.result.names or ())[4:]]
+        outputs = [record[name][0, ...].copy() for name in (plan.result.names or ())[5:]]
         return Call(value if plan.value_words else None, outputs, cycles, instructions, stack_bytes, self.cycle_source)
 
     def model(self, function: str, *arguments: object, returns: Any = None) -> "Model":
@@ -143,6 +143,14 @@ class Target(ABC):
         if function not in self.tallies:
             self.tallies[function] = Tally()
         return self.tallies[function]
+
+    @abstractmethod
+    def forget_branches(self) -> None:
+        """Count every branch as new again."""
+
+    @abstractmethod
+    def branch_constants(self) -> set[int]:
+        """The numbers in the code that has run since `forget_branches`, which inputs may be compared with."""
 
     def close(self) -> None:
         self.closed = True
@@ -185,6 +193,8 @@ class Model:
         self.name = plan.function.name
         self.inputs = inputs
         self.outputs = outputs
+        named = [argument.name for argument in plan.arguments if argument.role is Role.OUTPUT]
+        self.output_names = named or ["return value"]
         self._plan = plan
         self._constants = constants
         self._start = start
@@ -229,10 +239,10 @@ class Model:
             target._check_open()
             raw = rows.view(np.uint8).reshape(len(rows), -1)
             records = target._run(plan, raw, self._constants, self._start, stream=stream)
-        cycles, instructions, depths, value, *outputs = (records[name].copy() for name in plan.result.names or ())
+        cycles, instructions, depths, new, value, *outputs = (records[name].copy() for name in plan.result.names or ())
         values = value if plan.value_words else None
         if not outputs and values is not None:
             outputs = [values]
-        results = Results(outputs, values, cycles, instructions, depths, target.cycle_source)
+        results = Results(outputs, values, cycles, instructions, depths, new, target.cycle_source)
         target.tally(self.name).add(results)
         return results

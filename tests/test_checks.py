@@ -9,7 +9,9 @@ from hypothesis.extra.numpy import from_dtype
 import harness
 from harness import CheckFailed, Fault, HarnessError, Input, Output, assert_agrees, assert_budget
 from harness.checks import run
-from harness.checks.inputs import enumerate_inputs, spread
+from harness.checks.candidates import Candidates
+from harness.checks.context import context
+from harness.checks.inputs import enumerate_inputs
 
 SOURCE = """
 #include <stdint.h>
@@ -141,8 +143,11 @@ def test_search_stays_within_bounds(data, dtype):
     values = from_dtype(np.dtype(dtype), allow_nan=False, allow_infinity=False)
     low, high = sorted(data.draw(st.tuples(values, values)))
     for spec in (Input(dtype, (2, 2), min_value=low, max_value=high), Input(dtype)):
-        rows = spread(spec, 200, np.random.default_rng(0))
-        assert (rows.dtype, rows.shape[1:]) == (dtype, spec.shape)
+        candidates = Candidates(spec, spec.shape, np.random.default_rng(0))
+        with np.errstate(all="ignore"):
+            rows = candidates.fresh(200)
+            rows = np.vstack([rows, candidates.mutate(rows, rows[::-1])])
+        assert (rows.dtype, rows.shape[1]) == (dtype, spec.size)
         assert (rows.min(), rows.max()) == (spec.min_value, spec.max_value)
 
 
@@ -272,13 +277,13 @@ def test_seed_repeats_a_search(same):
         assert_agrees(same, lambda x: rows.append(x.tolist()) or x, seed=seed, examples=300)
         return rows
 
-    assert tried(5) == tried(5) != tried(None)
+    assert tried(5) == tried(5) != tried(6)
     assert sum(map(len, tried(5))) == 300
 
 
 def test_progress_bar_counts_the_inputs(target, monkeypatch):
     bar = run.tqdm
     monkeypatch.setattr(run, "tqdm", lambda **options: bar(**{**options, "delay": 0, "mininterval": 0, "miniters": 1}))
-    target.progress_file = io.StringIO()
+    monkeypatch.setattr(context, "progress_file", io.StringIO())
     assert_budget(target.model("slow", Input(np.uint8)), cycles=10**6, inputs="all")
-    assert "slow: 100%" in target.progress_file.getvalue()
+    assert "slow: 100%" in context.progress_file.getvalue()

@@ -1,5 +1,7 @@
 """The plugin, in real pytest processes."""
 
+import json
+import re
 from textwrap import dedent
 
 import pytest
@@ -141,6 +143,8 @@ def test_image_that_no_test_used_is_pointed_out(run, image):
     [
         (["--mcu-firmware=gone.elf"], "no file*gone.elf"),
         (["--mcu-target=cortex-m9"], "choose one of"),
+        (["--mcu-seed=x"], "a whole number"),
+        (["--mcu-effort=0"], "a number of at least"),
         (["--mcu-target=cortex-m4@COM3"], "cannot run on 'COM3'"),
         (["--mcu-firmware=cortex-m4=test_it.py"], "would not be tested"),
         (["--mcu-firmware=test_it.py"] * 2, "given twice"),
@@ -160,3 +164,78 @@ def test_unused_plugin_imports_nothing_heavy(pytester):
     result = pytester.runpytest_subprocess()
     result.assert_outcomes(passed=1)
     result.stdout.no_fnmatch_line("*= mcu-harness =*")
+
+
+NEEDLE = """
+import os
+from hypothesis import strategies as st
+@pytest.mark.parametrize("limit", [50, 60])
+def test(mcu, limit):
+    model = mcu.model("step", harness.Input(np.int8))
+    inputs = st.integers(0, int(os.environ["MOST"]))
+    harness.assert_agrees(model, lambda x: np.minimum(x, limit), inputs=inputs)
+def test_expected(mcu):
+    with pytest.raises(harness.CheckFailed):
+        harness.assert_agrees(mcu.model("step", harness.Input(np.int8)), abs)
+"""
+
+
+@pytest.mark.parametrize("workers", ["0", "2"])
+def test_failures_are_saved_and_replayed_on_every_target(run, pytester, image, monkeypatch, workers):
+    monkeypatch.setenv("MOST", "100")
+    options = f"--mcu-firmware={image()}", "-n", workers
+    run(*options, "--mcu-target=cortex-m0", "--mcu-target=cortex-m4", test_it=NEEDLE).assert_outcomes(
+        failed=4, passed=2
+    )
+    file = pytester.path / "test_it.failures.json"
+    saved = file.read_text()
+    assert [(entry["test"], entry["inputs"]) for entry in json.loads(saved)["failures"]] == [
+        ("test[50]", [[51]]),
+        ("test[60]", [[61]]),
+    ]
+
+    monkeypatch.setenv("MOST", "1")  # now only a saved input can fail
+    result = run(*options)
+    result.assert_outcomes(failed=2, passed=1)
+    result.stdout.fnmatch_lines(["*earlier, and saved in test_it.failures.json*"])
+    assert file.read_text() == saved
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("<<<<<<< HEAD", "cannot read the saved failures"),
+        ('{"version": 2}', "format version 2"),
+        ('{"version": 1, "failures": [{}]}', "expected failures with"),
+        (
+            '{"version": 1, "failures": [{"test": "test[50]", "check": "agreement of step", "reason": "",'
+            '"inputs": [[500]]}]}',
+            "no longer fits",
+        ),
+    ],
+)
+def test_bad_file_of_saved_failures_fails_and_is_kept(run, pytester, image, monkeypatch, text, message):
+    monkeypatch.setenv("MOST", "1")
+    file = pytester.makefile(".failures.json", test_it=text)
+    result = run(f"--mcu-firmware={image()}", "-k", "50", test_it=NEEDLE)
+    result.assert_outcomes(failed=1, deselected=2)
+    result.stdout.fnmatch_lines([f"*{message}*"])
+    assert file.read_text() == text
+
+
+def test_seed_and_effort(run, image, monkeypatch):
+    monkeypatch.setenv("CI", "true")
+    module = """
+    def test(mcu):
+        seen = harness.find_slowest(mcu.model("step", harness.Input(np.int32)), effort=2**-10)
+        print(f"used {seen.seed} for {seen.inputs_tried}.")
+    """
+
+    def outcome(*options):
+        text = run(f"--mcu-firmware={image()}", "-rP", *options, test_it=module).stdout.str()
+        seed, count = re.search(r"used (\d+) for (\d+)\.", text).groups()
+        assert f"--mcu-seed={seed}." in text
+        return int(seed), int(count)
+
+    assert outcome()[0] != outcome("-n2")[0]
+    assert outcome("--mcu-seed=0", "--mcu-effort=3") == (0, 3 * 512)

@@ -14,7 +14,7 @@ from harness.errors import HarnessError
 from harness.firmware.dwarf import VOID, WORD, CType
 from harness.firmware.image import Function
 
-VALUE_OFFSET = 24  # in a result, after cycles, instructions and stack bytes
+VALUE_OFFSET = 24  # in a result, after its counts
 
 _ARRAYS = (np.ndarray, list, tuple, bytes, bytearray)
 _ANY_POINTER = CType("void *", WORD.dtype, is_pointer=True)
@@ -49,7 +49,7 @@ class Plan:
     stacked_bytes: int
     value_words: tuple[aapcs.Word, ...]  # empty for void
     row: np.dtype[Any]  # one prediction's inputs
-    result: np.dtype[Any]  # cycles, instructions, stack bytes, the return value, then each output
+    result: np.dtype[Any]  # cycles, instructions, stack bytes, new branches, the return value, then each output
 
 
 @lru_cache(maxsize=1024)
@@ -58,7 +58,8 @@ def make_plan(function: Function, forms: tuple[Form, ...], returns: np.dtype[Any
     places, stacked_bytes = aapcs.place([word if pointer else dtype for _, _, pointer, dtype, _ in forms], hard_float)
     offsets = {Role.INPUT: 0, Role.OUTPUT: VALUE_OFFSET + 8, Role.CONSTANT: 0}
     fields: dict[Role, dict[str, Any]] = {role: {} for role in Role}
-    fields[Role.OUTPUT] = {"cycles": ("i8", 0), "instructions": ("i8", 8), "stack": ("i8", 16)}
+    fields[Role.OUTPUT] = {"cycles": ("i8", 0), "instructions": ("i8", 8), "stack": ("i4", 16)}
+    fields[Role.OUTPUT]["new_branches"] = ("i4", 20)
     fields[Role.OUTPUT]["value"] = (word if returns is None else returns, VALUE_OFFSET)
     arguments = []
     for number, ((name, role, by_pointer, dtype, shape), words) in enumerate(zip(forms, places, strict=True)):

@@ -4,7 +4,7 @@ import math
 from fractions import Fraction
 from typing import Any
 
-from harness.calling.values import is_finite
+from harness.calling.values import Array, is_finite
 from harness.checks.failure import show
 from harness.checks.run import run_check
 from harness.checks.trial import Batch, Lines, Summary, Verdict
@@ -19,10 +19,7 @@ def assert_budget(
     seconds: float | None = None,
     clock_hz: float | None = None,
     stack_bytes: int | None = None,
-    inputs: Any = None,
-    stream: bool = False,
-    seed: int | None = None,
-    examples: int | None = None,
+    **options: Any,
 ) -> Summary:
     """Require every prediction to take at most `cycles`, `seconds` at `clock_hz`, and `stack_bytes`."""
     given = {"cycles": cycles, "seconds": seconds, "clock_hz": clock_hz, "stack_bytes": stack_bytes}
@@ -34,10 +31,17 @@ def assert_budget(
         raise HarnessError("a budget in seconds needs the core's clock; pass clock_hz=, such as 48e6")
     if not limits.keys() - {"clock_hz"}:
         raise HarnessError("there is no budget to check; pass cycles=, stack_bytes=, or seconds= with clock_hz=")
-    return run_check(model, _Budget(model, limits), inputs, stream, seed, examples)
+    return run_check(model, _Budget(model, limits), **options)
+
+
+def find_slowest(model: Model, **options: Any) -> Summary:
+    """Search for the input that takes most cycles. The options are those that every check has."""
+    return run_check(model, _Budget(model, {}), **options)
 
 
 class _Budget:
+    name = "budget"
+
     def __init__(self, model: Model, limits: dict[str, float]) -> None:
         self._model = model
         self._clock_hz = limits.get("clock_hz")
@@ -45,7 +49,8 @@ class _Budget:
         self._cycles = limits.get("cycles", math.inf)
         if "seconds" in limits:  # in decimal, or 0.29 s at 100 Hz would come to 28 cycles
             self._cycles = min(self._cycles, int(Fraction(str(limits["seconds"])) * Fraction(str(self._clock_hz))))
-        self.call = "harness.assert_budget(model" + "".join(f", {name}={value}" for name, value in limits.items())
+        check = "assert_budget" if limits else "find_slowest"
+        self.call = f"harness.{check}(model" + "".join(f", {name}={value}" for name, value in limits.items())
 
     def judge(self, batch: Batch, results: Results, counts: bool) -> Verdict:
         late, deep = results.cycles > self._cycles, results.stack_depths > self._stack_bytes
@@ -64,7 +69,12 @@ class _Budget:
             ]
             return f"{self._model.name} {'; it '.join(excess)}", lines
 
-        return Verdict(late | deep, explain)
+        def nearness() -> list[Array]:
+            if self._cycles == self._stack_bytes == math.inf:
+                return [results.cycles]
+            return [results.cycles / (self._cycles + 1) + results.stack_depths / (self._stack_bytes + 1)]
+
+        return Verdict(results, late | deep, explain, nearness)
 
     def _time(self, cycles: int) -> str:
         at_clock = f" ({cycles / self._clock_hz:.6g} s at {self._clock_hz / 1e6:g} MHz)" if self._clock_hz else ""

@@ -1,43 +1,33 @@
 """Let Hypothesis draw inputs from a strategy and shrink a failure. No input comes from anywhere else."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import hypothesis
 import numpy as np
 from hypothesis import errors
 from hypothesis import strategies as st
-from hypothesis.extra import numpy as numpy_strategies
 
-from harness.calling.values import Input
 from harness.checks.shrink import MAX_CYCLES
-from harness.checks.trial import Batch, Trial
+from harness.checks.trial import Batch, Found, Trial, Verdict
 from harness.errors import HarnessError
 
 
-class _Failed(Exception):
-    pass
+@dataclass(repr=False)
+class _Hidden:
+    """Keeps Hypothesis from printing an example, which can be huge and which the report shows anyway."""
+
+    value: Any
 
 
 class _Escape(BaseException):
     """Gets past Hypothesis, which would take an Exception for a failure and shrink it."""
 
 
-def strategy_for(specs: list[Input]) -> st.SearchStrategy[Any]:
-    def one(spec: Input) -> st.SearchStrategy[Any]:
-        bounds: Any = {"min_value": spec.min_value, "max_value": spec.max_value}
-        elements = (
-            st.integers(**bounds) if spec.dtype.kind == "b" else numpy_strategies.from_dtype(spec.dtype, **bounds)
-        )
-        return numpy_strategies.arrays(
-            spec.dtype, spec.shape, elements=elements.map(spec.dtype.type), fill=elements.map(spec.dtype.type)
-        )
-
-    return one(specs[0]) if len(specs) == 1 else st.tuples(*map(one, specs))
-
-
-def draw(trial: Trial, strategy: st.SearchStrategy[Any], examples: int, seed: int, progress: Any) -> Batch | None:
-    """The simplest failing case that Hypothesis finds."""
-    found: Batch | None = None
+def draw(trial: Trial, strategy: st.SearchStrategy[Any], examples: int, seed: int, allowed: Callable[[], int]) -> None:
+    """Raise `Found` with the simplest failing case. Drawing ends early once `allowed` leaves no rows."""
+    found: Found | None = None
     cycles_at_failure = 0
 
     @hypothesis.seed(seed)
@@ -47,40 +37,42 @@ def draw(trial: Trial, strategy: st.SearchStrategy[Any], examples: int, seed: in
         deadline=None,
         derandomize=False,
         report_multiple_bugs=False,
-        phases=[hypothesis.Phase.generate, hypothesis.Phase.shrink],
+        phases=[hypothesis.Phase.generate, hypothesis.Phase.target, hypothesis.Phase.shrink],
         suppress_health_check=list(hypothesis.HealthCheck),
-        verbosity=hypothesis.Verbosity.quiet,
+        verbosity=hypothesis.Verbosity.normal,
     )
-    @hypothesis.given(strategy)
-    def test(example: Any) -> None:
+    @hypothesis.given(strategy.map(_Hidden))
+    def test(example: _Hidden) -> None:
         nonlocal found, cycles_at_failure
         if found is None:
             cycles_at_failure = trial.cycles_spent
-            progress.update()
-        elif trial.cycles_spent - cycles_at_failure > MAX_CYCLES:
+        if trial.cycles_spent - cycles_at_failure > MAX_CYCLES or (found is None and allowed() <= 0):
             raise _Escape
         try:
-            batch = _batch(trial, example)
-            failed = trial.failures(batch, counts=found is None) if len(batch[0]) else []
+            batch = _batch(trial, example.value)
+            if not len(batch[0]):
+                return
+            outcome = trial.run(batch, counts=found is None)
         except Exception as error:
             raise _Escape(error) from None
-        if failed:
-            found = trial.case(batch, failed[0])
-            raise _Failed
+        if failed := trial.failed_rows(outcome):
+            found = Found(trial.case(batch, failed[0]))
+            raise found
+        assert isinstance(outcome, Verdict)
+        hypothesis.target(float(np.nan_to_num(outcome.goals()[0].max())))
 
-    problem = None
+    problem: Exception | None = None
     try:
         test()
     except _Escape as escape:
         problem = next(iter(escape.args), None)
     except errors.Unsatisfiable:
         problem = HarnessError("the strategy gave no inputs; loosen its filters, or make its values smaller")
-    except (_Failed, errors.Flaky):
+    except (Found, errors.Flaky):
         if found is None:
             raise
-    if problem:
-        raise problem
-    return found
+    if raised := problem or found:
+        raise raised
 
 
 def _batch(trial: Trial, example: Any) -> Batch:

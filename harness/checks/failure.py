@@ -1,15 +1,18 @@
 """Confirm a failure and describe it."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from harness.calling.values import Array
 from harness.checks.trial import Batch, Trial
 from harness.errors import CheckFailed, CheckFaulted, Fault, HarnessError
+from harness.sensors.shapes import NOTE
 
 _MOST_VALUES = 512  # in a line that users are meant to paste
 
 
-def report(trial: Trial, case: Batch, found: str, again: str) -> Exception:
+def report(trial: Trial, case: Batch, found: str, again: str, notes: Iterable[str] = ()) -> Exception:
     """Run the case once more, alone, and give the exception to raise.
 
     `again` holds the arguments that find the case anew, for when it is too long to print.
@@ -36,6 +39,7 @@ def report(trial: Trial, case: Batch, found: str, again: str) -> Exception:
         again = f"inputs={literals[0]}" if len(case) == 1 else f"inputs=({', '.join(literals)})"
     lines = [
         ("input", shown),
+        *(("sensor", note.removeprefix(NOTE)) for note in notes if note.startswith(NOTE)),
         *details,
         ("target", f"{model.target.image.path.name} on {model.target.name}"),
         ("found", f"{found}; confirmed"),
@@ -43,6 +47,7 @@ def report(trial: Trial, case: Batch, found: str, again: str) -> Exception:
     ]
     error.args = ("\n".join([headline, *(f"  {label + ':':<12} {text}" for label, text in lines)]),)
     error.input = trial.as_input(case)
+    error.case = case
     return error
 
 

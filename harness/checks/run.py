@@ -1,6 +1,7 @@
 """Run a check on the inputs that the user asked for."""
 
 import numbers
+import os
 import secrets
 import sys
 from collections.abc import Callable
@@ -9,81 +10,148 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
+from harness.calling.values import is_finite
+from harness.checks.context import context
 from harness.checks.failure import report
-from harness.checks.inputs import MAX_ALL_INPUTS, count_inputs, enumerate_inputs, spread
+from harness.checks.inputs import MAX_ALL_INPUTS, count_inputs, enumerate_inputs
+from harness.checks.search import search
 from harness.checks.shrink import shrink
-from harness.checks.trial import Batch, Rule, Summary, Trial
-from harness.errors import HarnessError
+from harness.checks.trial import Batch, Found, Rule, Summary, Trial
+from harness.errors import CheckFailed, HarnessError
+from harness.sensors.recordings import load
 from harness.target import Model
 
-_STRATEGY_EXAMPLES = 500
-_SEARCH_ROWS, _SEARCH_CYCLES, _SEARCH_VALUES, _FEWEST_ROWS = 1 << 16, 1_000_000_000, 1 << 24, 100
-_STREAM_ROWS = 1024
+# At an effort of 1. Work is the firmware's cycles, plus the host's share in like units for each value that it handles.
+_SEARCH_ROWS, _STRATEGY_EXAMPLES, _FEWEST_ROWS = 1 << 19, 1000, 100
+_WORK, _WORK_PER_VALUE = 2_000_000_000, 16
+_STREAM_LENGTHS = (64, 4096)  # short ones to climb on, and long ones for sums that creep
 
 
-def run_check(model: Model, rule: Rule, inputs: Any, stream: bool, seed: int | None, examples: int | None) -> Summary:
+def run_check(
+    model: Model,
+    rule: Rule,
+    *,
+    inputs: Any = None,
+    stream: bool = False,
+    seed: int | None = None,
+    examples: int | None = None,
+    effort: float = 1,
+) -> Summary:
     if not isinstance(model, Model):
         raise HarnessError(f"expected a model from mcu.model(...), got {model!r:.60}")
     for name, value, least in (("seed", seed, 0), ("examples", examples, 1)):
         if value is not None and not (isinstance(value, numbers.Integral) and value >= least):
             raise HarnessError(f"{name} must be a whole number of at least {least}, got {value!r}")
+    if not (is_finite(effort) and effort > 0):
+        raise HarnessError(f"effort must be a positive number, got {effort!r}")
     trial = Trial(model, rule, stream)
-    seed = secrets.randbelow(10**9) if seed is None else int(seed)
-    strategies = sys.modules.get("hypothesis.strategies")  # if it was never imported, `inputs` is no strategy
-    if inputs is None:
-        _search(trial, seed, examples)
-    elif strategies and isinstance(inputs, strategies.SearchStrategy):
-        _draw(trial, inputs, seed, examples or _STRATEGY_EXAMPLES)
-    elif isinstance(inputs, str):
-        _sweep(trial, inputs)
-    else:
-        _replay(trial, model.batches(inputs))
+    everything = isinstance(inputs, str) and inputs == "all"
+    with progress_bar(model) as trial.progress:
+        if inputs is None or everything or is_strategy(inputs):
+            name = f"{rule.name} of {model.name}{' as a stream' * stream}"
+            key = context.saved.next_check(name) if context.saved else None
+            _replay_saved(trial, key)
+            try:
+                if everything:
+                    _sweep(trial)
+                else:
+                    _explore(trial, inputs, seed, examples, effort * context.effort)
+            except CheckFailed as failure:
+                failure.saved_as = key
+                raise
+        else:
+            _replay(trial, given_batch(model, inputs))
     if not trial.summary.inputs_tried:
         raise HarnessError(f"the check of {model.name} saw no input; give it at least one")
     return trial.summary
 
 
-def _search(trial: Trial, seed: int, examples: int | None) -> None:
-    specs, rng = trial.model.inputs, np.random.default_rng(seed)
-    trial.summary.seed = seed
-    total = examples or max(min(_SEARCH_ROWS, _SEARCH_VALUES // sum(spec.size for spec in specs)), _FEWEST_ROWS)
-
-    def make(start: int, stop: int) -> Batch:
-        return tuple(spread(spec, stop - start, rng) for spec in specs)
-
-    found = _scan(trial, min(total, _FEWEST_ROWS), make)
-    if found is None and examples is None:  # a slow model gets fewer inputs
-        total = max(min(total, _SEARCH_CYCLES * trial.rows_run // trial.cycles_spent), _FEWEST_ROWS)
-    count = count_inputs(specs)
-    if found is None and not trial.stream and count is not None and count <= total:
-        trial.summary = Summary(cycle_source=trial.summary.cycle_source)
-        return _sweep(trial, "all")
-    drawn = 0 if trial.stream else min(total // 10, 100)
-    found = found or _scan(trial, total - drawn - trial.rows_run, make)
-    case = found and trial.case(found[0], found[1][0])
-    if case is None and drawn:
-        from harness.checks.drawn import draw, strategy_for
-
-        with _progress(trial, drawn) as progress:
-            case = draw(trial, strategy_for(specs), drawn, seed, progress)
-    if case:
-        raise report(trial, shrink(trial, case), f"by the search with seed={seed}, then shrunk", f"seed={seed}")
+def is_strategy(inputs: Any) -> bool:
+    strategies = sys.modules.get("hypothesis.strategies")  # if it was never imported, `inputs` is no strategy
+    return strategies is not None and isinstance(inputs, strategies.SearchStrategy)
 
 
-def _draw(trial: Trial, strategy: Any, seed: int, examples: int) -> None:
-    from harness.checks.drawn import draw  # Hypothesis takes longer to import than a small check takes to run
+def given_batch(model: Model, inputs: Any) -> Batch:
+    """Arrays, or the paths of recordings."""
+    parts = inputs if isinstance(inputs, tuple) and len(model.inputs) == len(inputs) > 1 else (inputs,)
+    if isinstance(inputs, str) and "." not in inputs:
+        raise HarnessError(
+            f'inputs= takes a Hypothesis strategy, an array, a file of recordings or "all"; got {inputs!r}'
+        )
+    loaded = [
+        load(p, spec) if isinstance(p, str | os.PathLike) else p for p, spec in zip(parts, model.inputs, strict=False)
+    ]
+    return model.batches(*loaded)
 
-    trial.summary.seed = seed
-    with _progress(trial, examples) as progress:
-        case = draw(trial, strategy, examples, seed, progress)
-    if case:
-        raise report(trial, case, f"by Hypothesis with seed={seed}, then shrunk", f"inputs=strategy, seed={seed}")
+
+def progress_bar(model: Model) -> Any:
+    """Shows itself after two seconds, and redraws seldom where it goes to a log."""
+    file = context.progress_file or sys.stderr
+    interval = 0.2 if file.isatty() else 2
+    return tqdm(desc=model.name, unit=" inputs", unit_scale=True, file=file, delay=2, mininterval=interval, leave=False)
 
 
-def _sweep(trial: Trial, word: str) -> None:
+def _replay_saved(trial: Trial, key: str | None) -> None:
+    saved = context.saved
+    for rows in saved.inputs_of(key) if saved and key else ():
+        assert saved
+        try:
+            case = trial.model.batches(*rows)
+        except HarnessError as error:
+            raise HarnessError(
+                f"a failure saved in {saved.path} no longer fits ({error}); mend or delete its line"
+            ) from None
+        if failed := trial.failures(case):
+            raise report(trial, trial.case(case, failed[0]), f"earlier, and saved in {saved.path.name}", "inputs=None")
+
+
+def _explore(trial: Trial, strategy: Any, seed: int | None, examples: int | None, effort: float) -> None:
     specs = trial.model.inputs
-    if word != "all":
-        raise HarnessError(f'inputs= takes a Hypothesis strategy, an array or "all"; got {word!r}')
+    most = examples or max(round((_SEARCH_ROWS if strategy is None else _STRATEGY_EXAMPLES) * effort), 1)
+    row_work = _WORK_PER_VALUE * sum(spec.size for spec in [*specs, *trial.model.outputs])
+
+    def rows_in_all() -> int:
+        """A slow or large model gets fewer rows, unless the user has named a number."""
+        affordable = _WORK * effort // (row_work + trial.cycles_spent // max(trial.rows_run, 1))
+        if strategy is not None and (examples or trial.stream):
+            return sys.maxsize if examples else max(int(affordable), _FEWEST_ROWS)
+        return most if examples else min(most, max(int(affordable), _FEWEST_ROWS))
+
+    def allowed(share: float = 1) -> int:
+        rows = max(int(rows_in_all() * share) - trial.summary.inputs_tried, 0)
+        trial.progress.total = most if strategy is not None and not trial.stream else rows_in_all()
+        return rows
+
+    count = None if trial.stream or strategy is not None else count_inputs(specs)
+    if count is not None and count <= most:
+        trial.run(enumerate_inputs(specs, count // 2, count // 2 + 1))  # to learn what a row costs
+        if count <= rows_in_all():
+            return _sweep(trial)
+
+    context.seed_used |= seed is None
+    trial.summary.seed = seed = next(int(s) for s in (seed, context.seed, secrets.randbelow(10**9)) if s is not None)
+    again = f"seed={seed}" + (f", examples={examples}" if examples else "") + (f", effort={effort:g}" * (effort != 1))
+    try:
+        if strategy is not None:
+            from harness.checks.drawn import draw  # Hypothesis takes longer to import than a small check to run
+
+            draw(trial, strategy, most, seed, allowed)
+        elif trial.stream:
+            rng, (short, long) = np.random.default_rng(seed), _STREAM_LENGTHS
+            search(trial, rng, min(short, most), lambda: allowed(0.5))
+            search(trial, rng, max(min(long, allowed() // 8), 1), allowed)
+        else:
+            search(trial, np.random.default_rng(seed), None, allowed)
+        return None
+    except Found as found:
+        case, notes = found.case, getattr(found, "__notes__", ())
+    if strategy is not None:
+        raise report(trial, case, f"by Hypothesis with seed={seed}, then shrunk", f"inputs=strategy, {again}", notes)
+    raise report(trial, shrink(trial, case), f"by the search with seed={seed}, then shrunk", again)
+
+
+def _sweep(trial: Trial) -> None:
+    specs = trial.model.inputs
     if trial.stream:
         raise HarnessError('a stream has endlessly many inputs, so "all" cannot be run; leave inputs= out to search')
     count = count_inputs(specs)
@@ -101,8 +169,7 @@ def _sweep(trial: Trial, word: str) -> None:
 def _replay(trial: Trial, given: Batch) -> None:
     """A recording is not altered, since what lies near it may be no valid input. The simplest that fails is shown."""
     total = len(given[0])
-    found = _scan(trial, total, lambda start, stop: tuple(array[start:stop] for array in given), whole=trial.stream)
-    if found:
+    if found := _scan(trial, total, lambda start, stop: tuple(array[start:stop] for array in given)):
         batch, failed, start = found
         sizes = sum(abs(array[failed].astype(np.float64)).reshape(len(failed), -1).sum(1) for array in batch)
         row = failed[0 if trial.stream else int(np.argmin(sizes))]
@@ -111,27 +178,12 @@ def _replay(trial: Trial, given: Batch) -> None:
         raise report(trial, trial.case(batch, row), f"at row {start + row:,} of the {total:,} given", again)
 
 
-def _scan(
-    trial: Trial, total: int, make: Callable[[int, int], Batch], whole: bool = False
-) -> tuple[Batch, list[int], int] | None:
+def _scan(trial: Trial, total: int, make: Callable[[int, int], Batch]) -> tuple[Batch, list[int], int] | None:
     """Run `total` rows in chunks. Gives the first chunk with failures, its failing rows, and where it starts."""
-    start = 0
-    with _progress(trial, total) as progress:
-        while start < total:
-            rows = total if whole else _STREAM_ROWS if trial.stream else trial.chunk_rows()
-            batch = make(start, min(start + rows, total))
-            if failed := trial.failures(batch, counts=True):
-                return batch, failed, start
-            start += len(batch[0])
-            progress.update(len(batch[0]))
+    start, trial.progress.total = 0, total
+    while start < total:
+        batch = make(start, total if trial.stream else min(start + trial.chunk_rows(), total))
+        if failed := trial.failures(batch, counts=True):
+            return batch, failed, start
+        start += len(batch[0])
     return None
-
-
-def _progress(trial: Trial, total: int) -> Any:
-    """Shows itself after two seconds, and redraws seldom where it goes to a log."""
-    file = trial.model.target.progress_file or sys.stderr
-    interval = 0.2 if file.isatty() else 2
-    name = trial.model.name
-    return tqdm(
-        total=total, desc=name, unit=" inputs", unit_scale=True, file=file, delay=2, mininterval=interval, leave=False
-    )

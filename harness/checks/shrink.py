@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from harness.calling.values import Array
-from harness.checks.inputs import simplest_value
 from harness.checks.trial import Batch, Trial
 
 # Effort is counted, not timed, so that one failure shrinks to one input on any machine.
@@ -49,7 +48,7 @@ class _Shrinker:
                     start += span
 
     def clear_spans(self, number: int) -> None:
-        zero = simplest_value(self._trial.model.inputs[number])
+        zero = self._trial.model.inputs[number].simplest
         for span in _halvings(self.case[number].size):
             start = 0
             while True:
@@ -65,7 +64,7 @@ class _Shrinker:
 
     def lower_values(self, number: int) -> None:
         spec = self._trial.model.inputs[number]
-        zero = simplest_value(spec)
+        zero = spec.simplest
         for index in np.flatnonzero(self.case[number].ravel() != zero):
             while index < self.case[number].size:
                 flat = self.case[number].ravel()

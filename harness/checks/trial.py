@@ -1,7 +1,8 @@
 """Run inputs, judge them by a rule, and keep the figures."""
 
+from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
@@ -16,15 +17,37 @@ Lines = list[tuple[str, str]]
 _CHUNK_ROWS, _CHUNK_BYTES, _CHUNK_CYCLES = 1 << 16, 8 << 20, 100_000_000
 
 
+class Found(Exception):
+    """Carries a failing case out of a search."""
+
+    def __init__(self, case: Batch) -> None:
+        self.case = case
+
+
 @dataclass
 class Verdict:
+    results: Results
     failed: Array  # per row
     explain: Callable[[int], tuple[str, Lines]]  # a headline and details for one failed row
+    # For a search, with one column per prediction. The first goal is nearness to failing.
+    own_goals: Callable[[], list[Array]]
+    own_labels: Callable[[], list[Array]] = list
     errors: Array | None = None
     changed: Array | None = None
+    decisions: Array | None = None
+
+    def goals(self) -> Array:
+        """What a search tries to raise."""
+        return np.vstack([*self.own_goals(), self.results.cycles, self.results.stack_depths], dtype=np.float64)
+
+    def labels(self) -> Array:
+        """What tells one behaviour from another."""
+        firsts = [output.reshape(len(output), -1)[:, 0] for output in self.results.outputs[-1:]]
+        return np.vstack([self.results.instructions, *firsts, *self.own_labels()], dtype=np.float64)
 
 
 class Rule(Protocol):
+    name: str  # under which its failures are saved
     call: str  # how to write this check, up to its inputs
 
     def judge(self, batch: Batch, results: Results, counts: bool) -> Verdict:
@@ -39,6 +62,7 @@ class Summary(Tally):
     worst_input: Any = None  # where the error was largest
     slowest_input: Any = None
     changed_decisions: int | None = None  # None unless a decision was compared
+    classes_reached: Counter[Any] = field(default_factory=Counter)  # the firmware's decisions, with their counts
     covered_all: bool = False  # every possible input was tried
     seed: int | None = None  # None if nothing was drawn
 
@@ -48,6 +72,8 @@ class Summary(Tally):
             parts.append(f"worst error {self.worst_error:.4g}")
         if self.changed_decisions is not None:
             parts.append(f"{self.changed_decisions:,} changed decisions")
+        if self.classes_reached:
+            parts.append(f"classes reached {sorted(self.classes_reached)}")
         if self.histogram:
             parts.append(f"{self.min_cycles:,} to {self.max_cycles:,} cycles ({self.cycle_source})")
         parts.append(f"{self.stack_bytes:,} bytes of stack")
@@ -64,6 +90,7 @@ class Trial:
         self.summary = Summary(cycle_source=model.target.cycle_source)
         self.cycles_spent = 0
         self.rows_run = 0
+        self.progress: Any = None  # a bar
 
     def run(self, batch: Batch, counts: bool = False) -> Verdict | Fault:
         try:
@@ -78,11 +105,15 @@ class Trial:
             self.model.target.tally(self.model.name).add_error(float(verdict.errors.max()))
         if counts:
             self._count(batch, results, verdict)
+            self.progress.update(len(results.cycles))
         return verdict
 
     def failures(self, batch: Batch, counts: bool = False) -> list[int]:
-        """The rows that fail. A fault ends the batch, so it is the only one listed."""
-        outcome = self.run(batch, counts)
+        return self.failed_rows(self.run(batch, counts))
+
+    @staticmethod
+    def failed_rows(outcome: Verdict | Fault) -> list[int]:
+        """A fault ends the batch, so it is the only failure listed."""
         return [outcome.row] if isinstance(outcome, Fault) else np.flatnonzero(outcome.failed).tolist()
 
     def case(self, batch: Batch, row: int) -> Batch:
@@ -110,3 +141,6 @@ class Trial:
             summary.worst_input = self.as_input(self.case(batch, int(verdict.errors.argmax())))
         if verdict.changed is not None:
             summary.changed_decisions = (summary.changed_decisions or 0) + int(verdict.changed.sum())
+        if verdict.decisions is not None and verdict.decisions.ndim == 1 and len(summary.classes_reached) < 1000:
+            values, counts = np.unique(verdict.decisions, return_counts=True)
+            summary.classes_reached.update(dict(zip(values.tolist(), counts.tolist(), strict=True)))

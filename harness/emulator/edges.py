@@ -57,8 +57,22 @@ class Edges:
         self.hooked.clear()
         self.traps_unaligned = self._wants_alignment()
         self._ram_code: dict[int, Array] = {}
-        self._rows: dict[tuple[int, int], tuple[int, int, Array]] = {}
-        self._rebuild(1 << 10)
+        self._probes: dict[tuple[int, int], Array] = {}  # the table holds only their addresses
+        self._allocate(1 << 10)
+
+    def forget_counts(self) -> None:
+        self._table["count"] = 0
+
+    def constants(self) -> set[int]:
+        """The immediates and literals in the blocks that have been counted, as unsigned words."""
+        found = set()
+        for key in self._table["block"][self._table["count"] > 0].tolist():
+            for instruction in self.blocks[key]:
+                if instruction.literal_address is not None:
+                    found.add(self._literal(instruction.literal_address))
+                elif not (instruction.is_branch or instruction.access):
+                    found.add(instruction.immediate)
+        return {value & 0xFFFF_FFFF for value in found if value is not None}
 
     def outdated(self) -> bool:
         """Whether the firmware has changed the alignment rule, or code in RAM, since the table was made."""
@@ -149,23 +163,21 @@ class Edges:
         return self._memory.read_word(address) if permissions and not permissions & WRITE else None
 
     def _put(self, previous: int, block: int, cycles: int, instructions: int, probes: list[Probe]) -> None:
-        self._rows[previous, block] = cycles, instructions, np.array(list(map(tuple, probes)), PROBE)
-        if 16 * len(self._rows) > len(self._table):
-            self._rebuild(4 * len(self._table))
-        else:
-            self._insert(previous, block)
+        self._probes[previous, block] = array = np.array(list(map(tuple, probes)), PROBE)
+        if 16 * len(self._probes) > len(self._table):  # few collisions, since the meter's fast path tries one slot
+            rows = self._table[self._table["block"] != 0].tolist()
+            self._allocate(4 * len(self._table))
+            for row in rows:
+                self._insert(row)
+        self._insert((previous, block, cycles, instructions, array.ctypes.data, array.ctypes.data + array.nbytes, 0))
 
-    def _rebuild(self, slots: int) -> None:
+    def _allocate(self, slots: int) -> None:
         self._table = np.zeros(slots, EDGE)
         self._machine["edges"], self._machine["edge_mask"] = self._table.ctypes.data, slots - 1
-        for previous, block in self._rows:
-            self._insert(previous, block)
 
-    def _insert(self, previous: int, block: int) -> None:
+    def _insert(self, row: tuple[int, ...]) -> None:
         mask = len(self._table) - 1
-        slot = edge_slot(previous, block, mask)
-        while self._table[slot].item()[:2] not in ((0, 0), (previous, block)):
+        slot = edge_slot(row[0], row[1], mask)
+        while self._table[slot].item()[:2] not in ((0, 0), row[:2]):
             slot = slot + 1 & mask
-        cycles, instructions, probes = self._rows[previous, block]
-        start = probes.ctypes.data
-        self._table[slot] = previous, block, cycles, instructions, start, start + probes.nbytes
+        self._table[slot] = row

@@ -74,6 +74,15 @@ class Emulator(Target):
                 super().close()
                 del self._engine, self._programs, self._state, self._reset_point
 
+    def forget_branches(self) -> None:
+        with self._lock:
+            self._check_open()
+            self._engine.edges.forget_counts()
+
+    def branch_constants(self) -> set[int]:
+        with self._lock:
+            return self._engine.edges.constants()
+
     def _start_up(self, boot: bool) -> None:
         engine, image = self._engine, self.image
         main = image.address_of("main")

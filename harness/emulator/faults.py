@@ -10,7 +10,7 @@ from harness.emulator.probes import REGISTER_IDS
 from harness.emulator.records import Stop
 from harness.errors import Fault, HarnessError
 from harness.firmware.image import Function, Image
-from harness.timing.thumb import PC, Instruction
+from harness.timing.thumb import Instruction
 
 _NEAR_BYTES = 32 << 10  # an access this close to a buffer was meant for it
 _ENDINGS = {
@@ -103,7 +103,9 @@ def _accessed(engine: Engine, instruction: Instruction | None) -> int | None:
     """The address that a load or store would use with the registers as they are."""
     if instruction is None or (access := instruction.access) is None:
         return None
-    base = instruction.address + 4 & -4 if access.base == PC else engine.register(REGISTER_IDS[access.base])
+    if instruction.literal_address is not None:
+        return instruction.literal_address
+    base = engine.register(REGISTER_IDS[access.base])
     index = 0 if access.index is None else engine.register(REGISTER_IDS[access.index])
     return base + (index << access.shift) + access.offset & 0xFFFF_FFFF
 

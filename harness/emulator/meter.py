@@ -97,6 +97,7 @@ def _finish_row(uc: int, machine: Any) -> None:
     result.cycles = machine.cycles - machine.row_cycles
     result.instructions = machine.instructions
     result.stack = machine.entry_sp - machine.lowest_sp
+    result.new_branches = machine.new_branches
     _make_moves(uc, machine, machine.moves_after, machine.moves_end)
     if machine.context:
         context_restore(uc, machine.context)
@@ -114,7 +115,7 @@ def _next_row(uc: int, machine: Any) -> None:
     if machine.row + 1 == machine.rows:
         halt(machine, Stop.DONE, -1, 0)
     if not machine.stop:
-        machine.row += 1
+        machine.row, machine.new_branches = machine.row + 1, 0
         machine.row_cycles, machine.instructions, machine.lowest_sp = machine.cycles, 0, machine.entry_sp
         machine.limit = min(machine.pause_at, machine.cycles + machine.max_cycles)
         _make_moves(uc, machine, machine.moves, machine.moves_after)
@@ -177,6 +178,7 @@ def _enter(machine: Any, edge: Any, block: int) -> None:
     machine.previous = block  # not edge.block, or each block's look-up would wait for the one before
     machine.cycles += edge.cycles
     machine.instructions += edge.instructions
+    edge.count += 1
 
 
 @hook("void(int64, int64, int64)")
@@ -196,6 +198,7 @@ def _any_block(uc: int, block: int, data: int) -> None:
             halt(machine, Stop.NEW_CODE, address, 0)
 
     if not machine.stop:
+        machine.new_branches += edge.count == 0
         _enter(machine, edge, block)
         _run_probes(uc, machine, edge)
     if machine.stop:
@@ -209,7 +212,7 @@ _rare_block = external("harness_rare_block", _any_block, "void(int64, int64, int
 def on_block(uc: int, address: int, size: int, data: int) -> None:
     machine, block = at(data, MACHINE), address | np.int64(size) << 32
     edge = at(machine.edges + _edge_slot(machine.previous, block, machine.edge_mask) * _EDGE_BYTES, EDGE)
-    known = edge.block == block and edge.previous == machine.previous
+    known = edge.block == block and edge.previous == machine.previous and edge.count != 0
     if known and edge.probes == edge.probes_end and machine.cycles + edge.cycles <= machine.limit:
         _enter(machine, edge, block)
     else:

@@ -91,8 +91,8 @@ def _changes(
     access = instruction.access
     if access is None and len(changes) == 1:
         changes[instruction.results[0]] = _computed(instruction, [values.get(r) for r in instruction.sources])
-    elif access and instruction.name == "ldr" and access.base == PC and changes:
-        word = literal((instruction.address + 4 & -4) + access.offset)
+    elif instruction.name == "ldr" and instruction.literal_address is not None and changes:
+        word = literal(instruction.literal_address)
         changes[instruction.results[0]] = None if word is None else _Value((), word - (word >> 31 << 32))
     elif access and access.step:
         changes[access.base] = _sum(values.get(access.base), _Value((), access.step))

@@ -75,15 +75,15 @@ def _record(names: str) -> np.dtype[np.void]:
 
 
 # The way from one block into the next, each as address | size << 32. It costs the branch and the block entered.
-EDGE = _record("previous block cycles instructions probes probes_end")
+EDGE = _record("previous block cycles instructions probes probes_end count")
 PROBE = _record("check site first second shift offset value")  # `site` is the instruction that it speaks for
 MOVE = _record("action home value size")
-RESULT = _record("cycles instructions stack")
+RESULT = np.dtype([("cycles", "i8"), ("instructions", "i8"), ("stack", "i4"), ("new_branches", "i4")], align=True)
 
 MACHINE = _record(
     "word address "  # scratch for register values, and the address of this record and so of that scratch
     "previous cycles instructions limit edges edge_mask "  # all that a plain block needs
-    "pause_at max_cycles row_cycles entry_sp lowest_sp stack_floor yield_at "
+    "pause_at max_cycles row_cycles entry_sp lowest_sp stack_floor yield_at new_branches "
     "stop site detail "  # a Stop, the instruction at fault, and an address or block that goes with it
     "scene "  # a Unicorn context for the registers at a BAD_TAIL
     "row rows inputs input_bytes results result_bytes "

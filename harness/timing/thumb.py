@@ -82,6 +82,11 @@ class Instruction:
         return self.name in _BRANCHES or PC in self.results
 
     @property
+    def literal_address(self) -> int | None:
+        """Where a PC-relative load reads."""
+        return (self.address + 4 & -4) + self.access.offset if self.access and self.access.base == PC else None
+
+    @property
     def is_float(self) -> bool:
         return self.name.startswith("v")
 

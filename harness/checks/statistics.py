@@ -1,0 +1,205 @@
+"""Does a whole network stay close to its float original over a data set? No single input need be within a step."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from harness.calling.values import Array, convert, is_finite
+from harness.checks.reference import changed_decisions, check_comparable, expected_outputs
+from harness.checks.run import given_batch, is_strategy, run_check
+from harness.checks.trial import Batch, Lines, Verdict
+from harness.errors import CheckFailed, HarnessError
+from harness.target import Model, Results
+
+_MOST_CLASSES = 4096
+_MOST_CLASSES_SHOWN = 16
+_PER_OUTPUT = ("rmse", "cosine", "snr_db")
+_LIMITS = (
+    "max_rmse",
+    "min_cosine",
+    "min_snr_db",
+    "min_top1_agreement",
+    "max_accuracy_loss",
+    "max_confusion",
+    "min_classes_reached",
+)
+
+
+@dataclass(repr=False)
+class Statistics:
+    """Figures of the last output over the whole data set. Those about classes are None if it is one number."""
+
+    inputs_tried: int
+    cycle_source: str
+    rmse: float
+    cosine: float
+    snr_db: float
+    layers: dict[str, dict[str, float]]  # those three for every output
+    top1_agreement: float | None = None
+    accuracy: float | None = None  # of the firmware; these three need labels
+    reference_accuracy: float | None = None
+    accuracy_loss: float | None = None
+    confusion: Array | None = None  # rows are the reference's classes, columns the firmware's
+    classes_reached: list[int] = field(default_factory=list)  # by the reference
+
+    def __repr__(self) -> str:
+        lines = [
+            f"{name}: rmse {figures['rmse']:.4g}, cosine {figures['cosine']:.6f}, snr {figures['snr_db']:.1f} dB"
+            for name, figures in self.layers.items()
+        ]
+        if self.confusion is not None:
+            reached = f"{len(self.classes_reached)} of {len(self.confusion)} classes reached: {self.classes_reached}"
+            lines.append(f"top-1 agreement {self.top1_agreement:.2%}; {reached}")
+        if self.accuracy is not None:
+            lines.append(f"accuracy {self.accuracy:.2%}, the reference's {self.reference_accuracy:.2%}")
+        if self.confusion is not None and len(self.confusion) <= _MOST_CLASSES_SHOWN:
+            lines += ["confusion (rows: reference, columns: firmware):", *str(self.confusion).splitlines()]
+        return "\n  ".join([f"{self.inputs_tried:,} inputs, with cycles {self.cycle_source}", *lines])
+
+
+def assert_statistics(
+    model: Model,
+    reference: Callable[..., Any],
+    inputs: Any,
+    *,
+    labels: Any = None,
+    margin: float = 0,
+    stream: bool = False,
+    **limits: float,
+) -> Statistics:
+    """Hold figures over the data set `inputs` to `limits`.
+
+    The limits are max_rmse, min_cosine and min_snr_db, on every output; and, on the class with the largest value in
+    the last output, min_top1_agreement, max_accuracy_loss (against `labels`), max_confusion and min_classes_reached.
+    A class agrees too if the reference puts it within `margin` of its best.
+    """
+    check_comparable(model, reference)
+    if not limits or not limits.keys() <= set(_LIMITS):
+        raise HarnessError(f"pass one or more of the limits {', '.join(_LIMITS)}; got {', '.join(limits) or 'none'}")
+    for name, value in {**limits, "margin": margin}.items():
+        share = name in ("min_top1_agreement", "max_accuracy_loss", "max_confusion")
+        if not is_finite(value) or (share and abs(value) > 1) or (name == "margin" and value < 0):
+            raise HarnessError(f"{name} must be {'a share from 0 to 1' if share else 'a finite number'}, got {value!r}")
+    classes = model.outputs[-1].size
+    classifies = 1 < classes <= _MOST_CLASSES
+    if not classifies and (labels is not None or any(name[4:] not in _PER_OUTPUT for name in limits)):
+        raise HarnessError(f"classes need a last output of 2 to {_MOST_CLASSES:,} values, but it has {classes:,}")
+    if "max_accuracy_loss" in limits and labels is None:
+        raise HarnessError("max_accuracy_loss needs labels=, the right class of each input")
+    if inputs is None or is_strategy(inputs):
+        raise HarnessError("statistics need a fixed data set; pass an array or a file, or use assert_agrees to search")
+    data = given_batch(model, inputs)
+    if labels is not None:
+        labels = convert(labels, np.dtype(np.int64), "labels")
+        if labels.shape != (len(data[0]),) or not np.all((labels >= 0) & (labels < classes)):
+            raise HarnessError(f"labels must be {len(data[0]):,} class numbers from 0 to {classes - 1}, one per input")
+
+    tally = _Tally(model, reference, margin, classifies)
+    summary = run_check(model, tally, inputs=data if len(data) > 1 else data[0], stream=stream)
+    statistics = tally.statistics(summary.inputs_tried, labels)
+    if broken := _broken_limits(statistics, limits):
+        row = tally.worst_row()
+        error = CheckFailed(
+            f"{model.name}: {'; '.join(broken)}\n  over {statistics}\n"
+            f"  row {row:,} is the worst, in {model.target.image.path.name} on {model.target.name}"
+        )
+        error.input = tuple(array[row] for array in data) if len(data) > 1 else data[0][row]
+        raise error
+    return statistics
+
+
+def _broken_limits(statistics: Statistics, limits: dict[str, float]) -> list[str]:
+    figures: list[tuple[str, str, Any]] = [
+        (name, f" of {layer}" * (len(statistics.layers) > 1), value)
+        for layer, values in statistics.layers.items()
+        for name, value in values.items()
+    ]
+    if statistics.confusion is not None:
+        shares = statistics.confusion / np.maximum(statistics.confusion.sum(1, keepdims=True), 1)
+        np.fill_diagonal(shares, 0)
+        source, taken_for = np.unravel_index(shares.argmax(), shares.shape)
+        figures += [
+            ("top1_agreement", "", statistics.top1_agreement),
+            ("accuracy_loss", "", statistics.accuracy_loss),
+            ("confusion", f" of class {source} with {taken_for}", shares.max()),
+            ("classes_reached", "", len(statistics.classes_reached)),
+        ]
+    broken: dict[str, str] = {}  # of each limit, only the first layer
+    for name, where, value in figures:
+        for bound, sign in ((f"max_{name}", 1), (f"min_{name}", -1)):
+            if bound in limits and not sign * value <= sign * limits[bound]:
+                broken.setdefault(bound, f"{name}{where} is {value:.6g}, against {bound}={limits[bound]}")
+    return list(broken.values())
+
+
+class _Tally:
+    """A rule that adds up, and fails a row only for NaN or infinity."""
+
+    name = "statistics"
+    call = "harness.assert_agrees(model, reference"
+
+    def __init__(self, model: Model, reference: Callable[..., Any], margin: float, classifies: bool) -> None:
+        self._model, self._reference, self._margin, self._classifies = model, reference, margin, classifies
+        self._sums = np.zeros((len(model.outputs), 4))  # of error^2, firmware^2, reference^2, firmware * reference
+        self._rows: list[
+            list[Array]
+        ] = []  # squared error; then the firmware's class, the reference's, and if they differ
+
+    def judge(self, batch: Batch, results: Results, counts: bool) -> Verdict:
+        rows = len(results.cycles)
+        theirs = [
+            array.reshape(rows, -1).astype(np.float64)
+            for array in expected_outputs(self._model, self._reference, batch)
+        ]
+        ours = [
+            spec.real(raw).reshape(rows, -1) for spec, raw in zip(self._model.outputs, results.outputs, strict=True)
+        ]
+        finite = np.all([np.isfinite(array).all(1) for array in ours + theirs], axis=0)
+        if counts and finite.all():
+            for sums, a, b in zip(self._sums, ours, theirs, strict=True):
+                sums += np.array([np.vdot(a - b, a - b), np.vdot(a, a), np.vdot(b, b), np.vdot(a, b)])
+            chosen, right = _top(ours[-1]), _top(theirs[-1])
+            changed = changed_decisions(_top, chosen, right, theirs[-1:], self._margin * self._classifies)
+            self._rows.append([((ours[-1] - theirs[-1]) ** 2).sum(1), chosen, right, changed])
+
+        def explain(row: int) -> tuple[str, Lines]:
+            return f"{self._model.name} or its reference gives NaN or infinity, which agrees with nothing", []
+
+        return Verdict(results, ~finite, explain, list)
+
+    def statistics(self, rows: int, labels: Array | None) -> Statistics:
+        layers = {}
+        for name, spec, (noise, ours, theirs, product) in zip(
+            self._model.output_names, self._model.outputs, self._sums.tolist(), strict=True
+        ):
+            lengths = math.sqrt(ours) * math.sqrt(theirs)
+            layers[name] = {
+                "rmse": math.sqrt(noise / rows / spec.size),
+                "cosine": 1.0 if not noise else product / lengths if lengths else 0.0,
+                "snr_db": math.inf if not noise else 10 * math.log10(theirs / noise) if theirs / noise else -math.inf,
+            }
+        last = layers[self._model.output_names[-1]]
+        found = Statistics(rows, self._model.target.cycle_source, last["rmse"], last["cosine"], last["snr_db"], layers)
+        if self._classifies:
+            _, chosen, right, changed = map(np.concatenate, zip(*self._rows, strict=True))
+            classes = self._model.outputs[-1].size
+            found.top1_agreement = int((~changed).sum()) / rows
+            found.confusion = np.bincount(right * classes + chosen, minlength=classes**2).reshape(classes, classes)
+            found.classes_reached = np.unique(right).tolist()
+            if labels is not None:
+                hits, reference_hits = int((chosen == labels).sum()), int((right == labels).sum())
+                found.accuracy, found.reference_accuracy = hits / rows, reference_hits / rows
+                found.accuracy_loss = (reference_hits - hits) / rows
+        return found
+
+    def worst_row(self) -> int:
+        """The largest error among the changed classes, or else among all rows."""
+        errors, _, _, changed = map(np.concatenate, zip(*self._rows, strict=True))
+        return int(np.lexsort([errors, changed & self._classifies])[-1])
+
+
+def _top(values: Array) -> Array:
+    return np.asarray(values.argmax(1))
