@@ -1,0 +1,1 @@
+#include "usart0_timer1.h"
