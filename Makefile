@@ -7,7 +7,7 @@ demo: .venv/installed
 	$(BIN)/pytest fixtures/sprayer -rP --no-header
 
 test: .venv/installed
-	$(BIN)/pytest -n auto
+	$(BIN)/pytest -n auto -ra
 
 lint: .venv/installed
 	$(BIN)/ruff check
@@ -19,6 +19,7 @@ benchmarks: .venv/installed
 	$(BIN)/python benchmarks/sweep.py
 	$(BIN)/python benchmarks/single_calls.py
 	$(BIN)/python benchmarks/search.py
+	$(BIN)/python benchmarks/serial_line.py
 
 .venv/installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "needs Python 3.11 or later: make PYTHON=python3.11")'

@@ -22,7 +22,7 @@ def main(table: Path) -> None:
             call = emulator(row["elf"], row["core"]).call(row["function"], int(row["seed"]))
             if call.value != int(row["returns"]):
                 sys.exit(f"{row} returned {call.value}")
-            errors[row["core"]].append(abs(call.cycles / int(row["cycles"]) - 1))
+            errors[row["core"]].append(abs((call.cycles or 0) / int(row["cycles"]) - 1))
     if not errors:
         sys.exit(f"{table} has no row for a core with a cycle model")
     for core, rows in errors.items():

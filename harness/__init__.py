@@ -7,24 +7,32 @@ from harness.errors import CheckFailed, Fault, HarnessError
 
 if TYPE_CHECKING:
     from harness import sensors
+    from harness.board.board import Board
+    from harness.board.console import Console
+    from harness.board.mlperf import MLPerfTiny
     from harness.calling.values import Input, Output
     from harness.checks.agreement import assert_agrees, find_worst_error
     from harness.checks.budget import assert_budget, find_slowest
+    from harness.checks.cross_check import cross_check
     from harness.checks.statistics import assert_statistics
     from harness.emulator.emulator import Emulator
     from harness.firmware.build import build
 
 __all__ = [
+    "Board",
     "CheckFailed",
+    "Console",
     "Emulator",
     "Fault",
     "HarnessError",
     "Input",
+    "MLPerfTiny",
     "Output",
     "assert_agrees",
     "assert_budget",
     "assert_statistics",
     "build",
+    "cross_check",
     "find_slowest",
     "find_worst_error",
     "sensors",
@@ -32,6 +40,10 @@ __all__ = [
 
 # pytest imports this package in every run, so NumPy, Numba and Unicorn wait for the first use of a name.
 _MODULES = {
+    "Board": "harness.board.board",
+    "Console": "harness.board.console",
+    "MLPerfTiny": "harness.board.mlperf",
+    "cross_check": "harness.checks.cross_check",
     "Emulator": "harness.emulator.emulator",
     "Input": "harness.calling.values",
     "Output": "harness.calling.values",

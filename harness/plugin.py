@@ -6,8 +6,8 @@ import math
 import os
 import random
 import sys
-from collections.abc import Generator, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,28 +17,39 @@ import harness
 from harness.checks.context import context
 from harness.checks.saved import SavedFailures
 from harness.errors import CheckFailed, HarnessError
-from harness.firmware.cores import Platform, core_named
+from harness.firmware.boards import Platform, platform_named
 
 if TYPE_CHECKING:
+    from harness.connections import Connections
     from harness.gate.table import Table
     from harness.target import Target
 
 _LISTS = {
-    "mcu_firmware": ("[CORE=]FILE", "the ELF file under test, for every target or for one core; repeatable"),
-    "mcu_target": ("CORE[@emulator]", "where tests run; repeatable (default: the emulator, with the ELF's core)"),
+    "mcu_firmware": ("[BOARD=]FILE", "the ELF file under test, for every target or for one board; repeatable"),
+    "mcu_target": (
+        "BOARD[@WHERE]",
+        "a core or a board, at emulator (the default), virtual, qemu, simavr, bench or a serial port; repeatable",
+    ),
 }
-_NUMBERS = {
+_SINGLES = {
+    "mcu_bench": ("FILE", "the bench file (default: bench.toml in the root directory)"),
     "mcu_seed": ("N", "the seed of every search (default: a new one for each run)"),
     "mcu_effort": ("FACTOR", "try this many times the usual number of inputs in every search (default: 1)"),
 }
-_MOST_CONNECTIONS = 8
+_NEEDS = ("cycles", "instructions", "emulator")
 
 
 @dataclass
 class _Run:
     platforms: list[Platform]
-    images: dict[str | None, Path]  # by core
-    connections: dict[object, tuple["Target", object]] = field(default_factory=dict)  # each with its start state
+    images: dict[str | None, Path]  # by board
+    bench: Path
+
+    @functools.cached_property
+    def connections(self) -> "Connections":
+        from harness.connections import Connections
+
+        return Connections(self.bench)
 
     @functools.cached_property
     def table(self) -> "Table":
@@ -46,17 +57,17 @@ class _Run:
 
         return Table()
 
-    @property
-    def used(self) -> bool:
-        return "table" in self.__dict__
+    def has_made(self, name: str) -> bool:
+        return name in self.__dict__
 
 
 _RUN = pytest.StashKey[_Run]()
+_OUTPUT = pytest.StashKey[Callable[[], str]]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("mcu-harness")
-    for name, (metavar, text) in {**_LISTS, **_NUMBERS}.items():
+    for name, (metavar, text) in {**_LISTS, **_SINGLES}.items():
         action = "append" if name in _LISTS else "store"
         group.addoption("--" + name.replace("_", "-"), action=action, metavar=metavar, help=text)
         kind: Any = "linelist" if name in _LISTS else "string"
@@ -65,12 +76,15 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     try:
-        platforms = list(dict.fromkeys(map(_platform, _setting(config, "mcu_target"))))
-        config.stash[_RUN] = _Run(platforms, _images(config, platforms))
+        named = (platform_named(text, _folder(config, "mcu_target")) for text in _setting(config, "mcu_target"))
+        platforms = list(dict.fromkeys(named))
+        bench = _folder(config, "mcu_bench") / (_setting(config, "mcu_bench") or "bench.toml")
+        config.stash[_RUN] = _Run(platforms, _images(config, platforms), bench)
         seed, effort = _number(config, "mcu_seed", int, 0), _number(config, "mcu_effort", float, 0.001)
     except HarnessError as error:
         raise pytest.UsageError(str(error)) from None
 
+    config.addinivalue_line("markers", f"mcu_needs(*what): skip on a target that lacks any of {', '.join(_NEEDS)}")
     patch = pytest.MonkeyPatch()
     config.add_cleanup(patch.undo)
     worker = getattr(config, "workerinput", {})
@@ -100,29 +114,32 @@ def _number(config: pytest.Config, name: str, kind: type, least: float) -> Any:
     raise HarnessError(f"--{name.replace('_', '-')} takes {wanted} of at least {least}, got {text!r}")
 
 
-def _platform(text: str) -> Platform:
-    core, _, where = text.partition("@")
-    if where not in ("", "emulator"):
-        raise HarnessError(f"--mcu-target {text}: tests cannot run on {where!r}; use {core}@emulator")
-    return Platform(core_named(core).name)
+def _folder(config: pytest.Config, name: str) -> Path:
+    """What an option's relative paths start from."""
+    return (
+        config.invocation_params.dir
+        if config.getoption(name)
+        else config.inipath.parent
+        if config.inipath
+        else config.rootpath
+    )
 
 
 def _images(config: pytest.Config, platforms: list[Platform]) -> dict[str | None, Path]:
-    typed = config.getoption("mcu_firmware")
-    folder = (
-        config.invocation_params.dir if typed else config.rootpath if config.inipath is None else config.inipath.parent
-    )
+    typed, folder = config.getoption("mcu_firmware"), _folder(config, "mcu_firmware")
     images: dict[str | None, Path] = {}
-    for text in typed or config.getini("mcu_firmware"):
+    for text in _setting(config, "mcu_firmware"):
         name, equals, file = text.partition("=")
-        core = core_named(name).name if equals and name.lower().startswith("cortex-") else None
-        if core in images:
-            raise HarnessError(f"--mcu-firmware is given twice for {core or 'every target'}; give one, or CORE=FILE")
-        if core and Platform(core) not in platforms and (typed or not platforms):
-            raise HarnessError(f"--mcu-firmware {text} would not be tested; add --mcu-target {core}")
-        images[core] = folder / os.path.expanduser(file if core else text)
-        if typed and not images[core].is_file():
-            raise HarnessError(f"--mcu-firmware: there is no file {images[core]}; build it or correct the path")
+        board = None
+        if equals and not (folder / text).is_file():
+            board = name if name in [platform.name for platform in platforms] else platform_named(name, folder).name
+        if board in images:
+            raise HarnessError(f"--mcu-firmware is given twice for {board or 'every target'}; give one, or BOARD=FILE")
+        if board and board not in [platform.name for platform in platforms] and (typed or not platforms):
+            raise HarnessError(f"--mcu-firmware {text} would not be tested; add --mcu-target {board}")
+        images[board] = folder / os.path.expanduser(file if board else text)
+        if typed and not images[board].is_file():
+            raise HarnessError(f"--mcu-firmware: there is no file {images[board]}; build it or correct the path")
     return images
 
 
@@ -138,58 +155,70 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 @pytest.fixture(scope="session")
 def board(request: pytest.FixtureRequest) -> Platform:
     """The target that this test runs on, from --mcu-target. Pass it to harness.build."""
-    given = getattr(request, "param", Platform())
-    return _platform(given) if isinstance(given, str) else given
+    return platform_named(getattr(request, "param", Platform()))
 
 
 @pytest.fixture
 def firmware(request: pytest.FixtureRequest, board: Platform | str) -> Path:
     """The path of the image under test, from --mcu-firmware. Override it at any scope."""
     images = request.config.stash[_RUN].images
-    platform = _platform(board) if isinstance(board, str) else board
-    image = images.get(platform.core, images.get(None))
+    image = images.get(platform_named(board).name, images.get(None))
     if image is None:
         raise HarnessError(
-            f"there is no firmware for {platform}; pass --mcu-firmware FILE, or define a `firmware` fixture"
+            f"there is no firmware for {board}; pass --mcu-firmware FILE, or define a `firmware` fixture"
         )
     return image
 
 
 @pytest.fixture(scope="session")
 def mcu_options() -> dict[str, Any]:
-    """Keyword arguments for harness.Emulator, such as ram= or max_cycles=. Override it at any scope."""
+    """Keyword arguments for harness.Emulator and harness.Board, such as ram= or timeout=. Override it at any scope."""
     return {}
 
 
 @pytest.fixture
-def mcu(
-    request: pytest.FixtureRequest, firmware: Path, board: Platform | str, mcu_options: dict[str, Any]
-) -> Iterator["Target"]:
+def mcu_connect(
+    request: pytest.FixtureRequest, board: Platform | str, mcu_options: dict[str, Any]
+) -> Iterator[Callable[[Path], "Target"]]:
+    """Puts an image on this test's target, and gives the target. On a board, that closes the one given before."""
+    run, platform = request.config.stash[_RUN], platform_named(board)
+    needs = {need for mark in request.node.iter_markers("mcu_needs") for need in mark.args or [None]}
+    if unknown := needs - set(_NEEDS):
+        raise HarnessError(f"mcu_needs takes one or more of {', '.join(_NEEDS)}; got {unknown.pop()!r}")
+    targets: list[Target] = []
+
+    def connect(firmware: Path) -> "Target":
+        targets.append(run.connections.target(firmware, platform, mcu_options))  # first, so an absent board fails
+        if missing := needs - targets[-1].has:
+            pytest.skip(f"needs {' and '.join(sorted(missing))}, which {targets[-1].name} is without")
+        return targets[-1]
+
+    request.node.stash[_OUTPUT] = lambda: "".join(target.take_output() for target in targets)
+    yield connect
+    for target in targets:
+        run.table.collect(target)
+    if hasattr(request.config, "workerinput") and platform.is_attached:
+        run.connections.close(boards_only=True)  # other workers may be waiting for it
+
+
+@pytest.fixture
+def mcu(request: pytest.FixtureRequest, firmware: Path, mcu_connect: Callable[[Path], "Target"]) -> Iterator["Target"]:
     """A target that holds the firmware, reset before every test and every Hypothesis example."""
-    run = request.config.stash[_RUN]
-    core = (_platform(board) if isinstance(board, str) else board).core
-    target = _connect(run, firmware, {**mcu_options, **({"core": core} if core else {})})
+    target = mcu_connect(firmware)
     with pytest.MonkeyPatch.context() as patch:
         if hasattr(request.function, "hypothesis"):
             _adapt_given(getattr(request.function, "__func__", request.function), target, patch)
         yield target
-    run.table.collect(target)
 
 
-def _connect(run: _Run, firmware: Path, options: dict[str, Any]) -> "Target":
-    from harness.firmware.image import read_elf
-
-    # By contents, so that an image that is rebuilt in place is never mistaken for the old one.
-    key = hash(read_elf(firmware)), os.path.abspath(firmware), repr(options)
-    target, start = run.connections.pop(key, (None, None))
-    if target is None or target.closed:
-        target = harness.Emulator(firmware, **options)
-        start = target.mark()
-    target.reset(start)
-    run.connections[key] = target, start
-    if len(run.connections) > _MOST_CONNECTIONS:
-        run.connections.pop(next(iter(run.connections)))[0].close()
-    return target
+@pytest.fixture
+def console(
+    request: pytest.FixtureRequest, firmware: Path, board: Platform | str, mcu_options: dict[str, Any]
+) -> Iterator["harness.Console"]:
+    """The serial line of firmware that has no agent. What it printed is shown if the test fails."""
+    with request.config.stash[_RUN].connections.console(firmware, platform_named(board), mcu_options) as opened:
+        request.node.stash[_OUTPUT] = lambda: opened.output
+        yield opened
 
 
 def _adapt_given(test: Any, target: "Target", patch: pytest.MonkeyPatch) -> None:
@@ -246,6 +275,8 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
         raise
     finally:
         context.saved = outer
+        if _OUTPUT in item.stash:
+            item.add_report_section("call", "serial output", item.stash[_OUTPUT]())
 
 
 def _name_on_any_target(item: pytest.Item) -> str:
@@ -257,10 +288,13 @@ def _name_on_any_target(item: pytest.Item) -> str:
 
 def pytest_sessionfinish(session: pytest.Session) -> None:
     run = session.config.stash[_RUN]
-    for target, _ in run.connections.values():
-        target.close()
+    if run.has_made("connections"):
+        run.connections.close()
     if hasattr(session.config, "workeroutput"):
-        session.config.workeroutput["mcu_harness"] = run.table.dump() if run.used else [], context.seed_used
+        session.config.workeroutput["mcu_harness"] = (
+            run.table.dump() if run.has_made("table") else [],
+            context.seed_used,
+        )
 
 
 @pytest.hookimpl(optionalhook=True)
@@ -278,11 +312,11 @@ def pytest_testnodedown(node: Any) -> None:
 
 def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:
     run = config.stash[_RUN]
-    lines = run.table.lines() if run.used else []
+    lines = run.table.lines() if run.has_made("table") else []
     for image in (
         run.images.values() if config.getoption("mcu_firmware") and not config.getoption("collectonly") else ()
     ):
-        if not (run.used and run.table.has(image)):
+        if not (run.has_made("table") and run.table.has(image)):
             lines.append(f"NOT TESTED: no test ran anything in {image}, the image given by --mcu-firmware.")
     if context.seed_used:
         lines.append(f"Repeat these searches with --mcu-seed={context.seed}.")

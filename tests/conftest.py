@@ -1,3 +1,4 @@
+import ctypes.util
 import hashlib
 import shutil
 
@@ -13,6 +14,20 @@ def gcc():
     if not shutil.which(GCC):
         pytest.skip("needs Debian's gcc-arm-none-eabi and libnewlib-arm-none-eabi")
     return GCC
+
+
+@pytest.fixture(scope="session")
+def require():
+    """Skip unless the tools for a target are installed."""
+
+    def check(target):
+        if target.endswith("@qemu") and not shutil.which("qemu-system-arm"):
+            pytest.skip("needs Debian's qemu-system-arm")
+        if target.endswith("@simavr") and not (shutil.which("avr-gcc") and ctypes.util.find_library("simavr")):
+            pytest.skip("needs Debian's simavr, gcc-avr and avr-libc")
+        return target
+
+    return check
 
 
 @pytest.fixture(params=["clang", "gcc"])

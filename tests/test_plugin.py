@@ -145,7 +145,7 @@ def test_image_that_no_test_used_is_pointed_out(run, image):
         (["--mcu-target=cortex-m9"], "choose one of"),
         (["--mcu-seed=x"], "a whole number"),
         (["--mcu-effort=0"], "a number of at least"),
-        (["--mcu-target=cortex-m4@COM3"], "cannot run on 'COM3'"),
+        (["--mcu-target=nucleo@COM3"], "no core, board or board folder"),
         (["--mcu-firmware=cortex-m4=test_it.py"], "would not be tested"),
         (["--mcu-firmware=test_it.py"] * 2, "given twice"),
     ],

@@ -3,12 +3,12 @@
 import enum
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 
-from harness.calling import aapcs
+from harness.calling import aapcs, avr
 from harness.calling.values import MAX_BUFFER_BYTES, Array, Input, Output, convert, limits, number_type, scalar
 from harness.errors import HarnessError
 from harness.firmware.dwarf import VOID, WORD, CType
@@ -17,6 +17,11 @@ from harness.firmware.image import Function
 VALUE_OFFSET = 24  # in a result, after its counts
 
 _ARRAYS = (np.ndarray, list, tuple, bytes, bytearray)
+_ABIS: dict[str, tuple[np.dtype[Any], Any]] = {  # a pointer's type, and the rule for placing
+    "aapcs": (np.dtype(np.uint32), partial(aapcs.place, hard_float=False)),
+    "aapcs-vfp": (np.dtype(np.uint32), partial(aapcs.place, hard_float=True)),
+    "avr": (np.dtype(np.uint16), avr.place),
+}
 _ANY_POINTER = CType("void *", WORD.dtype, is_pointer=True)
 
 
@@ -38,6 +43,7 @@ class Argument:
     nbytes: int  # of the buffer, or of the value once it is widened to whole words
     words: tuple[aapcs.Word, ...]
     offset: int  # of its data in an input row, a result row or the constants, by its role
+    read_only: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,18 +59,19 @@ class Plan:
 
 
 @lru_cache(maxsize=1024)
-def make_plan(function: Function, forms: tuple[Form, ...], returns: np.dtype[Any] | None, hard_float: bool) -> Plan:
-    word = np.dtype(np.uint32)
-    places, stacked_bytes = aapcs.place([word if pointer else dtype for _, _, pointer, dtype, _ in forms], hard_float)
+def make_plan(function: Function, forms: tuple[Form, ...], returns: np.dtype[Any] | None, abi: str) -> Plan:
+    word, place = _ABIS[abi]
+    places, stacked_bytes = place([word if pointer else dtype for _, _, pointer, dtype, _ in forms])
     offsets = {Role.INPUT: 0, Role.OUTPUT: VALUE_OFFSET + 8, Role.CONSTANT: 0}
     fields: dict[Role, dict[str, Any]] = {role: {} for role in Role}
     fields[Role.OUTPUT] = {"cycles": ("i8", 0), "instructions": ("i8", 8), "stack": ("i4", 16)}
     fields[Role.OUTPUT]["new_branches"] = ("i4", 20)
     fields[Role.OUTPUT]["value"] = (word if returns is None else returns, VALUE_OFFSET)
     arguments = []
+    declared = (function.signature and function.signature.parameters) or ()
     for number, ((name, role, by_pointer, dtype, shape), words) in enumerate(zip(forms, places, strict=True)):
-        field = np.dtype((dtype, shape))
-        arguments.append(Argument(name, role, by_pointer, field.itemsize, words, offsets[role]))
+        field, read_only = np.dtype((dtype, shape)), bool(declared) and declared[number][1].read_only
+        arguments.append(Argument(name, role, by_pointer, field.itemsize, words, offsets[role], read_only))
         fields[role][f"argument{number}"] = (field, offsets[role])
         offsets[role] += field.itemsize
     if (total := sum(argument.nbytes for argument in arguments if argument.by_pointer)) > MAX_BUFFER_BYTES:
@@ -74,14 +81,16 @@ def make_plan(function: Function, forms: tuple[Form, ...], returns: np.dtype[Any
         formats, starts = [f for f, _ in fields[role].values()], [start for _, start in fields[role].values()]
         return np.dtype({"names": list(fields[role]), "formats": formats, "offsets": starts, "itemsize": offsets[role]})
 
-    value_words = () if returns is None else aapcs.place([returns], hard_float)[0][0]
+    value_words = () if returns is None else place([returns])[0][0]
     return Plan(function, tuple(arguments), stacked_bytes, value_words, record(Role.INPUT), record(Role.OUTPUT))
 
 
-def bind(
-    function: Function, values: Sequence[object], returns: Any, hard_float: bool, role: Role
-) -> tuple[Plan, bytes]:
+def bind(function: Function, values: Sequence[object], returns: Any, abi: str, role: Role) -> tuple[Plan, bytes]:
     """The plan for a call, and the bytes of the arguments that are neither `Input` nor `Output`, which get `role`."""
+    if abi == "avr" and not (function.signature and function.signature.parameters is not None):
+        raise HarnessError(
+            f"there is no debug information for {function.name}; write it in C and build it with -gdwarf-4"
+        )
     parameters, return_type = _types(function, values, returns)
     forms: list[Form] = []
     data = []
@@ -93,7 +102,7 @@ def bind(
             raise HarnessError(f"{what} is an Input, which belongs to model(); pass call() the values themselves")
         if isinstance(value, Input) and not value.shape:
             _check_by_value(value, ctype, what)
-            forms.append((name, Role.INPUT, False, _widened(ctype.dtype), ()))
+            forms.append((name, Role.INPUT, False, _widened(ctype.dtype, abi), ()))
         elif isinstance(value, Input | Output):
             _check_by_pointer(value.dtype, ctype, what)
             forms.append(
@@ -104,10 +113,10 @@ def bind(
             forms.append((name, role, True, array.dtype, (array.size,)))
             data.append(array.tobytes())
         else:
-            dtype = _widened(ctype.dtype)
+            dtype = _widened(ctype.dtype, abi)
             forms.append((name, role, False, dtype, ()))
             data.append(_scalar_bytes(value, ctype, dtype, what))
-    return make_plan(function, tuple(forms), return_type, hard_float), b"".join(data)
+    return make_plan(function, tuple(forms), return_type, abi), b"".join(data)
 
 
 def _types(function: Function, values: Sequence[object], returns: Any) -> tuple[Sequence[tuple[str, CType]], Any]:
@@ -146,11 +155,12 @@ def _stated(value: object, function: str) -> CType:
     raise HarnessError(f"the types of {function} are unknown; pass {value!r} as a NumPy value, such as np.float32(...)")
 
 
-def _widened(dtype: np.dtype[Any]) -> np.dtype[Any]:
+def _widened(dtype: np.dtype[Any], abi: str) -> np.dtype[Any]:
     """The caller extends a narrow integer to a word."""
     if dtype.kind == "f" and dtype.itemsize < 4:
         raise HarnessError("half-precision floats can be passed only in arrays; wrap the function to take a float")
-    return dtype if dtype.itemsize >= 4 else np.dtype(np.int32)
+    word_bytes = _ABIS[abi][0].itemsize
+    return dtype if dtype.itemsize >= word_bytes else np.dtype(f"i{word_bytes}")
 
 
 def _scalar_bytes(value: object, ctype: CType, widened: np.dtype[Any], what: str) -> bytes:

@@ -4,6 +4,8 @@ import math
 from fractions import Fraction
 from typing import Any
 
+import numpy as np
+
 from harness.calling.values import Array, is_finite
 from harness.checks.failure import show
 from harness.checks.run import run_check
@@ -31,19 +33,29 @@ def assert_budget(
         raise HarnessError("a budget in seconds needs the core's clock; pass clock_hz=, such as 48e6")
     if not limits.keys() - {"clock_hz"}:
         raise HarnessError("there is no budget to check; pass cycles=, stack_bytes=, or seconds= with clock_hz=")
-    return run_check(model, _Budget(model, limits), **options)
+    _require(model, "cycles" if cycles is not None or seconds is not None else None)
+    return run_check(model, _Budget(model, limits, options.get("stream", False)), **options)
 
 
 def find_slowest(model: Model, **options: Any) -> Summary:
     """Search for the input that takes most cycles. The options are those that every check has."""
-    return run_check(model, _Budget(model, {}), **options)
+    _require(model, None)
+    return run_check(model, _Budget(model, {}, False), **options)
+
+
+def _require(model: Model, unit: str | None) -> None:
+    if isinstance(model, Model) and (model.target.unit is None or unit not in (None, model.target.unit)):
+        raise HarnessError(
+            f"cycles on {model.target.name} are {model.target.cycle_source}; "
+            "check this budget on another target, and mark the test mcu_needs('cycles')"
+        )
 
 
 class _Budget:
     name = "budget"
 
-    def __init__(self, model: Model, limits: dict[str, float]) -> None:
-        self._model = model
+    def __init__(self, model: Model, limits: dict[str, float], stream: bool) -> None:
+        self._model, self._stream = model, stream
         self._clock_hz = limits.get("clock_hz")
         self._stack_bytes = limits.get("stack_bytes", math.inf)
         self._cycles = limits.get("cycles", math.inf)
@@ -53,10 +65,12 @@ class _Budget:
         self.call = f"harness.{check}(model" + "".join(f", {name}={value}" for name, value in limits.items())
 
     def judge(self, batch: Batch, results: Results, counts: bool) -> Verdict:
-        late, deep = results.cycles > self._cycles, results.stack_depths > self._stack_bytes
+        late, deep = results.counts > self._cycles, results.stack_depths > self._stack_bytes
+        if "emulator" not in self._model.target.has and deep.sum() > 1:
+            deep = self._first_deep(batch, deep)
 
         def explain(row: int) -> tuple[str, Lines]:
-            cycles, depth = int(results.cycles[row]), int(results.stack_depths[row])
+            cycles, depth = int(results.counts[row]), int(results.stack_depths[row])
             excess = [
                 *([f"takes {self._time(cycles)}; the budget is {self._time(int(self._cycles))}"] if late[row] else []),
                 *([f"uses {depth:,} bytes of stack; the budget is {int(self._stack_bytes):,}"] if deep[row] else []),
@@ -64,17 +78,27 @@ class _Budget:
             outputs = "; ".join(show(output[row]) for output in results.outputs) or "none"
             lines = [
                 ("raw output", outputs),
-                ("cycles", f"{cycles:,}, {results.cycle_source}"),
+                (str(self._model.target.unit), f"{cycles:,}; cycles are {results.cycle_source}"),
                 ("stack", f"{depth:,} bytes"),
             ]
             return f"{self._model.name} {'; it '.join(excess)}", lines
 
         def nearness() -> list[Array]:
             if self._cycles == self._stack_bytes == math.inf:
-                return [results.cycles]
-            return [results.cycles / (self._cycles + 1) + results.stack_depths / (self._stack_bytes + 1)]
+                return [results.counts]
+            return [results.counts / (self._cycles + 1) + results.stack_depths / (self._stack_bytes + 1)]
 
         return Verdict(results, late | deep, explain, nearness)
+
+    def _first_deep(self, batch: Batch, suspects: Array) -> Array:
+        """A board paints its stack once for many rows, so they must be told apart one by one."""
+        rows = suspects.nonzero()[0].tolist()
+        singles = (
+            (row, self._model.run(*(array[row : row + 1] for array in batch))) for row in rows if not self._stream
+        )
+        deep = np.zeros_like(suspects)
+        deep[next((row for row, results in singles if results.stack_bytes > self._stack_bytes), rows[-1])] = True
+        return deep
 
     def _time(self, cycles: int) -> str:
         at_clock = f" ({cycles / self._clock_hz:.6g} s at {self._clock_hz / 1e6:g} MHz)" if self._clock_hz else ""

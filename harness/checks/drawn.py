@@ -9,7 +9,7 @@ import numpy as np
 from hypothesis import errors
 from hypothesis import strategies as st
 
-from harness.checks.shrink import MAX_CYCLES
+from harness.checks.shrink import MAX_SECONDS
 from harness.checks.trial import Batch, Found, Trial, Verdict
 from harness.errors import HarnessError
 
@@ -28,7 +28,7 @@ class _Escape(BaseException):
 def draw(trial: Trial, strategy: st.SearchStrategy[Any], examples: int, seed: int, allowed: Callable[[], int]) -> None:
     """Raise `Found` with the simplest failing case. Drawing ends early once `allowed` leaves no rows."""
     found: Found | None = None
-    cycles_at_failure = 0
+    failed_at = 0.0
 
     @hypothesis.seed(seed)
     @hypothesis.settings(
@@ -43,10 +43,10 @@ def draw(trial: Trial, strategy: st.SearchStrategy[Any], examples: int, seed: in
     )
     @hypothesis.given(strategy.map(_Hidden))
     def test(example: _Hidden) -> None:
-        nonlocal found, cycles_at_failure
+        nonlocal found, failed_at
         if found is None:
-            cycles_at_failure = trial.cycles_spent
-        if trial.cycles_spent - cycles_at_failure > MAX_CYCLES or (found is None and allowed() <= 0):
+            failed_at = trial.seconds
+        if trial.seconds - failed_at > MAX_SECONDS or (found is None and allowed() <= 0):
             raise _Escape
         try:
             batch = _batch(trial, example.value)

@@ -31,7 +31,7 @@ def report(trial: Trial, case: Batch, found: str, again: str, notes: Iterable[st
     else:
         return HarnessError(
             f"{model.name} failed on the input {shown}, but passed when that was run again alone; "
-            "make the reference and the decision depend on nothing but each row"
+            "look for a reference that depends on other rows, or a board that fails now and then"
         )
 
     if sum(array.size for array in case) <= _MOST_VALUES:
@@ -41,7 +41,7 @@ def report(trial: Trial, case: Batch, found: str, again: str, notes: Iterable[st
         ("input", shown),
         *(("sensor", note.removeprefix(NOTE)) for note in notes if note.startswith(NOTE)),
         *details,
-        ("target", f"{model.target.image.path.name} on {model.target.name}"),
+        ("target", str(model.target)),
         ("found", f"{found}; confirmed"),
         ("reproduce", f"{trial.rule.call}, {again}{', stream=True' if trial.stream else ''})"),
     ]

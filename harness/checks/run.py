@@ -1,5 +1,6 @@
 """Run a check on the inputs that the user asked for."""
 
+import datetime
 import numbers
 import os
 import secrets
@@ -21,9 +22,9 @@ from harness.errors import CheckFailed, HarnessError
 from harness.sensors.recordings import load
 from harness.target import Model
 
-# At an effort of 1. Work is the firmware's cycles, plus the host's share in like units for each value that it handles.
-_SEARCH_ROWS, _STRATEGY_EXAMPLES, _FEWEST_ROWS = 1 << 19, 1000, 100
-_WORK, _WORK_PER_VALUE = 2_000_000_000, 16
+_SEARCH_ROWS, _STRATEGY_EXAMPLES, _SEARCH_SECONDS = 1 << 19, 1000, 5  # at an effort of 1; the seconds are nominal
+_FEWEST_ROWS, _FEWEST_ON_A_LINE = 100, 10
+_MOST_SWEEP_SECONDS = 120  # on a serial line
 _STREAM_LENGTHS = (64, 4096)  # short ones to climb on, and long ones for sums that creep
 
 
@@ -108,14 +109,14 @@ def _replay_saved(trial: Trial, key: str | None) -> None:
 def _explore(trial: Trial, strategy: Any, seed: int | None, examples: int | None, effort: float) -> None:
     specs = trial.model.inputs
     most = examples or max(round((_SEARCH_ROWS if strategy is None else _STRATEGY_EXAMPLES) * effort), 1)
-    row_work = _WORK_PER_VALUE * sum(spec.size for spec in [*specs, *trial.model.outputs])
+    fewest = _FEWEST_ROWS if "emulator" in trial.model.target.has else _FEWEST_ON_A_LINE
 
     def rows_in_all() -> int:
         """A slow or large model gets fewer rows, unless the user has named a number."""
-        affordable = _WORK * effort // (row_work + trial.cycles_spent // max(trial.rows_run, 1))
+        affordable = _SEARCH_SECONDS * effort / trial.seconds_per_row()
         if strategy is not None and (examples or trial.stream):
-            return sys.maxsize if examples else max(int(affordable), _FEWEST_ROWS)
-        return most if examples else min(most, max(int(affordable), _FEWEST_ROWS))
+            return sys.maxsize if examples else max(int(affordable), fewest)
+        return most if examples else min(most, max(int(affordable), fewest))
 
     def allowed(share: float = 1) -> int:
         rows = max(int(rows_in_all() * share) - trial.summary.inputs_tried, 0)
@@ -124,7 +125,7 @@ def _explore(trial: Trial, strategy: Any, seed: int | None, examples: int | None
 
     count = None if trial.stream or strategy is not None else count_inputs(specs)
     if count is not None and count <= most:
-        trial.run(enumerate_inputs(specs, count // 2, count // 2 + 1))  # to learn what a row costs
+        trial.run(enumerate_inputs(specs, count // 2, min(count // 2 + 8, count)))  # to learn what a row costs
         if count <= rows_in_all():
             return _sweep(trial)
 
@@ -159,6 +160,15 @@ def _sweep(trial: Trial) -> None:
         raise HarnessError(
             f'"all" takes integer inputs with at most {MAX_ALL_INPUTS:,} combinations, but got '
             f"{', '.join(map(repr, specs))}; narrow min_value and max_value, or leave inputs= out to search"
+        )
+    if (
+        "emulator" not in trial.model.target.has
+        and count * trial.seconds_per_row() > _MOST_SWEEP_SECONDS * context.effort
+    ):
+        duration = datetime.timedelta(seconds=round(count * trial.seconds_per_row()))
+        raise HarnessError(
+            f"all {count:,} inputs would take at least {duration} (h:mm:ss) on {trial.model.target.name}; "
+            "sweep in the emulator, and mark the test mcu_needs('emulator')"
         )
     if found := _scan(trial, count, lambda start, stop: enumerate_inputs(specs, start, stop)):
         case = shrink(trial, trial.case(found[0], found[1][0]))

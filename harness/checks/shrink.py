@@ -8,8 +8,8 @@ import numpy as np
 from harness.calling.values import Array
 from harness.checks.trial import Batch, Trial
 
-# Effort is counted, not timed, so that one failure shrinks to one input on any machine.
-MAX_CYCLES, _MAX_RUNS, _MAX_BYTES = 3_000_000_000, 4000, 1 << 30
+# The seconds are nominal, not timed, so that one failure shrinks to one input on any machine.
+MAX_SECONDS, _MAX_RUNS = 10, 4000
 
 
 class _Spent(Exception):
@@ -37,7 +37,7 @@ class _Shrinker:
     def __init__(self, trial: Trial, case: Batch) -> None:
         self.case = case
         self._trial = trial
-        self._cycles_left, self._runs_left, self._bytes_left = MAX_CYCLES, _MAX_RUNS, _MAX_BYTES
+        self._last_second, self._runs_left = trial.seconds + MAX_SECONDS, _MAX_RUNS
         self._width = 1 if trial.stream else min(256, max(1, trial.chunk_rows() // 8))  # candidates per run
 
     def drop_rows(self) -> None:
@@ -85,13 +85,10 @@ class _Shrinker:
         return None
 
     def _adopt(self, batch: Batch) -> list[int]:
-        if min(self._cycles_left, self._runs_left, self._bytes_left) <= 0:
+        if self._trial.seconds > self._last_second or not self._runs_left:
             raise _Spent
-        before = self._trial.cycles_spent
         failed = self._trial.failures(batch)
-        self._cycles_left -= self._trial.cycles_spent - before
         self._runs_left -= 1
-        self._bytes_left -= sum(array.nbytes for array in batch)
         if failed:
             self.case = self._trial.case(batch, failed[0])
         return failed

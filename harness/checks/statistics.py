@@ -103,8 +103,7 @@ def assert_statistics(
     if broken := _broken_limits(statistics, limits):
         row = tally.worst_row()
         error = CheckFailed(
-            f"{model.name}: {'; '.join(broken)}\n  over {statistics}\n"
-            f"  row {row:,} is the worst, in {model.target.image.path.name} on {model.target.name}"
+            f"{model.name}: {'; '.join(broken)}\n  over {statistics}\n  row {row:,} is the worst, in {model.target}"
         )
         error.input = tuple(array[row] for array in data) if len(data) > 1 else data[0][row]
         raise error
@@ -149,7 +148,7 @@ class _Tally:
         ] = []  # squared error; then the firmware's class, the reference's, and if they differ
 
     def judge(self, batch: Batch, results: Results, counts: bool) -> Verdict:
-        rows = len(results.cycles)
+        rows = len(batch[0])
         theirs = [
             array.reshape(rows, -1).astype(np.float64)
             for array in expected_outputs(self._model, self._reference, batch)

@@ -14,7 +14,8 @@ from harness.target import Model, Results, Tally
 Batch = tuple[Array, ...]  # one array per Input, with equally many rows
 Lines = list[tuple[str, str]]
 
-_CHUNK_ROWS, _CHUNK_BYTES, _CHUNK_CYCLES = 1 << 16, 8 << 20, 100_000_000
+_CHUNK_ROWS, _CHUNK_BYTES, _CHUNK_SECONDS = 1 << 16, 8 << 20, 0.25
+_SECONDS_PER_VALUE = 4e-8  # to make it, and to compare it
 
 
 class Found(Exception):
@@ -38,12 +39,13 @@ class Verdict:
 
     def goals(self) -> Array:
         """What a search tries to raise."""
-        return np.vstack([*self.own_goals(), self.results.cycles, self.results.stack_depths], dtype=np.float64)
+        return np.vstack([*self.own_goals(), self.results.counts, self.results.stack_depths], dtype=np.float64)
 
     def labels(self) -> Array:
         """What tells one behaviour from another."""
+        path = self.results.counts if self.results.instructions is None else self.results.instructions
         firsts = [output.reshape(len(output), -1)[:, 0] for output in self.results.outputs[-1:]]
-        return np.vstack([self.results.instructions, *firsts, *self.own_labels()], dtype=np.float64)
+        return np.vstack([path, *firsts, *self.own_labels()], dtype=np.float64)
 
 
 class Rule(Protocol):
@@ -74,9 +76,12 @@ class Summary(Tally):
             parts.append(f"{self.changed_decisions:,} changed decisions")
         if self.classes_reached:
             parts.append(f"classes reached {sorted(self.classes_reached)}")
-        if self.histogram:
-            parts.append(f"{self.min_cycles:,} to {self.max_cycles:,} cycles ({self.cycle_source})")
-        parts.append(f"{self.stack_bytes:,} bytes of stack")
+        if self.histogram and self.unit:
+            least, _, most = self.spread()
+            parts.append(
+                f"{least:,} to {most:,} {self.unit}" + (f" ({self.cycle_source})" if self.unit == "cycles" else "")
+            )
+            parts.append(f"{self.stack_bytes:,} bytes of stack")
         return ", ".join(parts + ([] if self.seed is None else [f"seed {self.seed}"]))
 
 
@@ -87,8 +92,11 @@ class Trial:
         self.model = model
         self.rule = rule
         self.stream = stream
-        self.summary = Summary(cycle_source=model.target.cycle_source)
-        self.cycles_spent = 0
+        self.summary = Summary(unit=model.target.unit, cycle_source=model.target.cycle_source)
+        self.seconds = 0.0  # spent so far: nominal ones, counted from the target's costs
+        self._costs, specs = model.target.costs, [*model.inputs, *model.outputs]
+        self._row_seconds = sum(_SECONDS_PER_VALUE * s.size + self._costs.per_byte * s.nbytes for s in specs)
+        self._row_seconds += 4 * self._costs.per_byte
         self.rows_run = 0
         self.progress: Any = None  # a bar
 
@@ -96,16 +104,17 @@ class Trial:
         try:
             results = self.model.stream(*batch) if self.stream else self.model.run(*batch)
         except Fault as fault:
-            self.cycles_spent += fault.cycles
+            self.seconds += self._costs.per_run + self._costs.per_cycle * fault.cycles
             return fault
-        self.cycles_spent += int(results.cycles.sum())
-        self.rows_run += len(results.cycles)
+        self.seconds += self._costs.per_run + self._costs.per_cycle * int(results.counts.sum())
+        self.seconds += self._row_seconds * len(batch[0])
+        self.rows_run += len(batch[0])
         verdict = self.rule.judge(batch, results, counts)
         if verdict.errors is not None:
             self.model.target.tally(self.model.name).add_error(float(verdict.errors.max()))
         if counts:
             self._count(batch, results, verdict)
-            self.progress.update(len(results.cycles))
+            self.progress.update(len(batch[0]))
         return verdict
 
     def failures(self, batch: Batch, counts: bool = False) -> list[int]:
@@ -125,16 +134,19 @@ class Trial:
         values = case if self.stream else tuple(array[0] for array in case)
         return values[0] if len(values) == 1 else values
 
+    def seconds_per_row(self) -> float:
+        return self.seconds / self.rows_run if self.rows_run else self._row_seconds
+
     def chunk_rows(self) -> int:
-        """How many rows to run at once: enough to hide Python's cost, few enough for a tenth of a second."""
+        """How many rows to run at once: enough to hide Python's cost, few enough for a moving progress bar."""
         by_size = _CHUNK_BYTES // sum(spec.nbytes for spec in [*self.model.inputs, *self.model.outputs])
-        by_time = _CHUNK_CYCLES * self.rows_run // max(self.cycles_spent, 1) if self.rows_run else 8
+        by_time = int(_CHUNK_SECONDS / self.seconds_per_row()) if self.rows_run else 8
         return max(1, min(_CHUNK_ROWS, by_size, by_time))
 
     def _count(self, batch: Batch, results: Results, verdict: Verdict) -> None:
         summary = self.summary
-        if not summary.histogram or results.cycles.max() > summary.max_cycles:
-            summary.slowest_input = self.as_input(self.case(batch, int(results.cycles.argmax())))
+        if not summary.histogram or results.counts.max() > max(summary.histogram):
+            summary.slowest_input = self.as_input(self.case(batch, int(results.counts.argmax())))
         summary.add(results)
         if verdict.errors is not None and (summary.worst_error is None or verdict.errors.max() > summary.worst_error):
             summary.worst_error = float(verdict.errors.max())

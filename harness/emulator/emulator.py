@@ -20,7 +20,7 @@ from harness.emulator.records import CPACR, FPU_ACCESS, PAGE, READ, WRITE, Stop
 from harness.errors import Fault, HarnessError
 from harness.firmware.cores import core_named
 from harness.firmware.image import Function, Image
-from harness.target import Target
+from harness.target import Costs, Setup, Target
 
 Regions = tuple[int, int] | Sequence[tuple[int, int]]
 
@@ -57,8 +57,10 @@ class Emulator(Target):
         if not (isinstance(max_cycles, numbers.Real) and 1 <= max_cycles <= 2**60):
             raise HarnessError(f"max_cycles is a positive number of cycles up to 2**60, got {max_cycles!r}")
         image = Image(elf)
+        image.check_emulable()
         chosen = image.core() if core is None else core_named(core)
-        super().__init__(image, f"{chosen.name}@emulator", f"modelled for {chosen.name} at zero wait states")
+        source = f"modelled for {chosen.name} at zero wait states"
+        super().__init__(image, f"{chosen.name}@emulator", source, {"cycles", "instructions", "emulator"}, Costs())
         self.core = chosen.name
         self._engine: Engine = Engine(image, chosen, memory_map(image, flash, ram), int(max_cycles))
         self._programs: dict[tuple[Plan, bytes], Program] = {}
@@ -99,12 +101,12 @@ class Emulator(Target):
             constructors = image.constructors()
         engine.machine["stack_floor"] = engine.memory.layout.stack_floor(image, self._stack_pointer)
         for address in constructors:
-            self._execute(make_plan(self._function_at(address), (), None, False), _NO_ARGUMENTS)
+            self._execute(make_plan(self._function_at(address), (), None, self.image.abi), _NO_ARGUMENTS)
 
     def _boot(self, reset: Function, main: int) -> None:
         """Run from reset to main. Until then, a peripheral's registers act as RAM."""
         engine, memory = self._engine, self._engine.memory
-        power_on, plan = self._save(), make_plan(reset, (), None, False)
+        power_on, plan = self._save(), make_plan(reset, (), None, self.image.abi)
         pages: list[int] = []
         while True:
             try:
@@ -131,10 +133,11 @@ class Emulator(Target):
         symbol = self.image.function_at(address)
         return Function(symbol.name if symbol else f"{address:#x}", address, None)
 
-    def _run(self, plan: Plan, rows: Array, constants: bytes, start: object, *, stream: bool) -> Array:
+    def _run(self, plan: Plan, rows: Array, setup: Setup | None, *, stream: bool) -> Array:
         try:
-            if start is None:
-                return self._execute(plan, rows, constants)
+            if setup is None:
+                return self._execute(plan, rows)
+            start, constants = setup.start, setup.constants
             assert isinstance(start, _State)
             present = self._save()
             self._load(start)
@@ -145,8 +148,6 @@ class Emulator(Target):
         except BaseException as error:  # Ctrl-C too leaves the firmware halfway
             if not isinstance(error, Fault):
                 self._engine.forget_code()  # an edge may be only half learnt
-            elif len(rows) > 1:
-                error.args = (f"{error}, at row {error.row:,} of the batch",)
             self._engine.forget_program()
             self.reset()
             raise

@@ -1,6 +1,7 @@
 """One Unicorn engine with its hooks, and the loop that runs a batch in it."""
 
 import ctypes
+from collections.abc import Container
 from typing import Any
 
 import numpy as np
@@ -75,15 +76,20 @@ class Engine:
         machine["row"], machine["rows"] = -1, len(rows)
         machine["previous"], machine["row_cycles"] = NOWHERE, machine["cycles"]
 
-        address = self.memory.return_address
+        self.advance(self.memory.return_address, () if until is None else (until,))
+        return results
+
+    def advance(self, address: int, stops: Container[int]) -> int:
+        """Run from `address` until the batch is done, or up to a block at one of `stops`. Gives where that is."""
+        machine = self.machine
         while True:
             machine["stop"] = Stop.NONE.value
             machine["pause_at"] = pause_at = machine["cycles"] + _SLICE_CYCLES
             machine["limit"] = min(pause_at, machine["row_cycles"] + machine["max_cycles"])
             uclib.uc_emu_start(self.uc._uch, address | 1, 0, 0, 0)  # its status says less than `stop` does
             stop, address = int(machine["stop"]), int(machine["site"])
-            if stop == Stop.DONE or (stop == Stop.NEW_EDGE and address == until):
-                return results
+            if stop == Stop.DONE or (stop == Stop.NEW_EDGE and address in stops):
+                return address
             if stop == Stop.NEW_EDGE:
                 self._learn(int(machine["detail"]))
             elif stop == Stop.NEW_CODE:

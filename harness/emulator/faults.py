@@ -8,7 +8,7 @@ from harness.emulator.memory import Buffer
 from harness.emulator.memory_map import WINDOW_BYTES
 from harness.emulator.probes import REGISTER_IDS
 from harness.emulator.records import Stop
-from harness.errors import Fault, HarnessError
+from harness.errors import Fault
 from harness.firmware.image import Function, Image
 from harness.timing.thumb import Instruction
 
@@ -27,20 +27,8 @@ def explain(stopped: Stopped, engine: Engine, image: Image, called: Function, ta
     cause, site = (stopped.cause, stopped.site) if stopped.cause else _diagnose(engine, block)
     if site is None:
         site = block[-1].address if block else called.address
-    if site < 0 or site == engine.memory.return_address:
-        site = called.address
-
-    symbol = image.function_at(site)
-    function = called.name if symbol and symbol.address == called.address else symbol.name if symbol else None
-    try:
-        file, line = image.debug.line(site) or (None, None)
-    except HarnessError:  # damaged line tables must not hide the fault
-        file = line = None
-    place = f"{function or 'unknown code'} ({f'{file}:{line}' if file else 'no line information'}, {site:#010x})"
-    place += "" if function == called.name else f", during {called.name}"
-    fault = Fault(f"{cause}\n  in {place}\n  of {image.path.name} on {target}")
-    fault.place = place
-    fault.cause, fault.function, fault.file, fault.line, fault.address = cause, function, file, line, site
+    known = site >= 0 and site != engine.memory.return_address
+    fault = image.fault(cause, site if known else None, called, target)
     fault.row = max(int(engine.machine["row"]), 0)
     fault.cycles = int(engine.machine["cycles"] - engine.machine["row_cycles"])
     return fault

@@ -31,10 +31,7 @@ class MemoryMap:
         floors = [start for start, end in self.ram if start < pointer <= end]
         if not floors:
             raise HarnessError(f"the stack of {image.path.name} at {pointer:#x} is outside its RAM; correct ram=")
-        # What holds the pointer is the stack itself, be it a section or an array.
-        floors += [s.end for s in image.sections if s.in_ram and s.end < pointer and "stack" not in s.name.lower()]
-        floors += [s.address + s.size for s in image.symbols if s.is_variable and s.address + s.size < pointer]
-        return max(floors)
+        return max(*floors, image.stack_floor(pointer))
 
 
 def memory_map(image: Image, flash: object, ram: object) -> MemoryMap:

@@ -34,14 +34,3 @@ def core_named(name: str) -> Core:
     if core is None:
         raise HarnessError(f"no cycle model for a core named {name!r}; choose one of {', '.join(CORES)}")
     return core
-
-
-@dataclass(frozen=True)
-class Platform:
-    """The value of the `board` fixture: what a test's firmware is built for, and where it runs."""
-
-    core: str | None = None  # None leaves it to the ELF
-    where: str = "emulator"
-
-    def __str__(self) -> str:
-        return f"{self.core}@{self.where}" if self.core else self.where

@@ -32,6 +32,7 @@ class CType:
     is_pointer: bool = False
     element: np.dtype[Any] | None = None  # what a pointer points at, if that is a number
     is_text: bool = False  # const char *
+    read_only: bool = False  # a pointer to const
 
 
 VOID = CType("void")
@@ -238,5 +239,7 @@ def _ctype(entry: Any) -> CType:
     target = _bare(_type_of(bare), _TRANSPARENT | {"DW_TAG_array_type"})
     untyped = target is None or _name(target) == "char"  # plain char is C's type for raw bytes
     constant = _bare(_type_of(bare), {"DW_TAG_typedef"})
-    is_text = untyped and target is not None and constant.tag == "DW_TAG_const_type"
-    return CType(_spelling(entry), WORD.dtype, True, None if untyped else _number(target), is_text)
+    read_only = constant is not None and constant.tag == "DW_TAG_const_type"
+    is_text = untyped and target is not None and read_only
+    size = bare.attributes["DW_AT_byte_size"].value if "DW_AT_byte_size" in bare.attributes else 4
+    return CType(_spelling(entry), np.dtype(f"u{size}"), True, None if untyped else _number(target), is_text, read_only)

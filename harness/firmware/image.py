@@ -15,11 +15,12 @@ from typing import Any
 from elftools.elf.constants import SH_FLAGS
 from elftools.elf.elffile import ELFFile
 
-from harness.errors import HarnessError
+from harness.errors import Fault, HarnessError
 from harness.firmware.cores import CORES, Core
 from harness.firmware.dwarf import DebugInfo, Signature, reading
 
 MAX_FILE_BYTES = 512 << 20
+AVR_RAM, _AVR_EEPROM = 0x80_0000, 0x81_0000  # where avr-gcc puts them among its addresses
 
 # Tag_CPU_arch in Arm's "Addenda to the ABI" (ABI-addenda32), and the cores of each. The first is the slowest.
 _FAMILIES = {
@@ -65,7 +66,7 @@ class Function:
 
 
 class Image:
-    """A linked Cortex-M program. The file is read once, so a rebuild does not disturb a running test."""
+    """A linked Cortex-M or AVR program. The file is read once, so a rebuild does not disturb a running test."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         contents = read_elf(path)
@@ -73,13 +74,14 @@ class Image:
         self.sha256 = hashlib.sha256(contents).hexdigest()
         with reading(self.path):
             self._elf = ELFFile(io.BytesIO(contents))
+            self.is_avr = bool(self._elf["e_machine"] == "EM_AVR")
             self._check_header(len(contents))
             self._attributes = self._read_attributes()
-            self._check_architecture()
             self.sections = self._read_sections()
             self.symbols = self._read_symbols()
         self.debug = DebugInfo(self._elf, self.path, any(s.is_code and s.size and not s.address for s in self.symbols))
-        self.hard_float = bool(self._elf["e_flags"] & _EF_ARM_ABI_FLOAT_HARD)
+        self.abi = "avr" if self.is_avr else "aapcs-vfp" if self._elf["e_flags"] & _EF_ARM_ABI_FLOAT_HARD else "aapcs"
+        self.word_bytes = 2 if self.is_avr else 4
         self.flash_bytes = sum(len(section.data) for section in self.sections)
         self.ram_bytes = sum(section.size for section in self.sections if section.in_ram)
         self._named: dict[str, list[Symbol]] = defaultdict(list)
@@ -89,6 +91,7 @@ class Image:
 
     def core(self) -> Core:
         """The core that the image was built for; where it names only an architecture, that one's slowest core."""
+        self.check_emulable()
         architecture = self._attributes.get("TAG_CPU_ARCH")
         named = {str(self._attributes.get("TAG_CPU_NAME")).lower(), *self.debug.mcpu_flags()}
         fpv5 = self._attributes.get("TAG_FP_ARCH") in _FPV5
@@ -99,6 +102,48 @@ class Image:
         families = _FAMILIES[architecture]
         cores = [core for core in CORES.values() if core.name in named and core.family in families]
         return min(cores, key=lambda c: (-c.multiply_cycles, families.index(c.family)), default=CORES[families[0]])
+
+    def family(self) -> str | None:
+        """The family of `core()`, or None for one that has no cycle model. A board needs none."""
+        try:
+            return self.core().family
+        except HarnessError:
+            return None
+
+    def variables(self, name: str | None = None) -> list[Symbol]:
+        """Those in RAM, or those called `name`. Compilers add a dot and a word to the name of a function's static."""
+        ram = [section for section in self.sections if section.in_ram]
+        found = [
+            s for s in self.symbols if s.is_variable and s.size and any(r.address <= s.address < r.end for r in ram)
+        ]
+        named = [symbol for symbol in found if name in (None, symbol.name, *symbol.name.split("."))]
+        if name is not None and not named:
+            near = difflib.get_close_matches(name, [symbol.name for symbol in found], 1)
+            advice = f"did you mean {near[0]!r}?" if near else "check the name, and that the firmware writes to it"
+            raise HarnessError(f"{self.path.name} has no variable {name!r} in RAM; {advice}")
+        return named
+
+    def stack_floor(self, pointer: int) -> int:
+        """The end of the nearest data below a stack. A section or array that holds the pointer is the stack itself."""
+        ends = [s.end for s in self.sections if s.in_ram and "stack" not in s.name.lower()]
+        ends += [symbol.address + symbol.size for symbol in self.symbols if symbol.is_variable]
+        return max((end for end in ends if end < pointer), default=0)
+
+    def fault(self, cause: str, site: int | None, called: Function, target: str) -> Fault:
+        """A fault at the instruction `site`, or if that is not known, somewhere in the called function."""
+        site = called.address if site is None else site
+        symbol = self.function_at(site)
+        function = called.name if symbol and symbol.address == called.address else symbol.name if symbol else None
+        try:
+            file, line = self.debug.line(site) or (None, None)
+        except HarnessError:  # damaged line tables must not hide the fault
+            file = line = None
+        place = f"{function or 'unknown code'} ({f'{file}:{line}' if file else 'no line information'}, {site:#010x})"
+        place += "" if function == called.name else f", during {called.name}"
+        fault = Fault(f"{cause}\n  in {place}\n  of {self.path.name} on {target}")
+        fault.cause, fault.place, fault.address = cause, place, site
+        fault.function, fault.file, fault.line = function, file, line
+        return fault
 
     def function(self, name: str) -> Function:
         if not isinstance(name, str):
@@ -163,11 +208,11 @@ class Image:
 
     def _check_header(self, file_bytes: int) -> None:
         elf = self._elf
-        if elf["e_machine"] != "EM_ARM" or elf.elfclass != 32 or not elf.little_endian:
+        if elf["e_machine"] not in ("EM_ARM", "EM_AVR") or elf.elfclass != 32 or not elf.little_endian:
             order = "" if elf.little_endian else "big-endian "
             raise HarnessError(
                 f"{self.path} is built for {order}{elf.get_machine_arch()}; "
-                "expected little-endian Arm Cortex-M, so pass the cross-compiled firmware"
+                "expected little-endian Arm Cortex-M or AVR, so pass the cross-compiled firmware"
             )
         if elf["e_type"] != "ET_EXEC":
             raise HarnessError(f"{self.path} is an object file or library; pass the linked firmware")
@@ -189,7 +234,11 @@ class Image:
             for attribute in scope.iter_attributes()
         }
 
-    def _check_architecture(self) -> None:
+    def check_emulable(self) -> None:
+        if self.is_avr:
+            raise HarnessError(
+                f"{self.path} is built for AVR, which the emulator cannot run; use BOARD@simavr or a board"
+            )
         architecture = self._attributes.get("TAG_CPU_ARCH")
         microcontroller = architecture != _ARMV7 or self._attributes.get("TAG_CPU_ARCH_PROFILE") == ord("M")
         if architecture is not None and not (architecture in _FAMILIES and microcontroller):
@@ -203,7 +252,7 @@ class Image:
         sections = []
         for raw in self._elf.iter_sections():
             flags, address, kind = raw["sh_flags"], raw["sh_addr"], raw["sh_type"]
-            if not flags & SH_FLAGS.SHF_ALLOC or not raw["sh_size"]:
+            if not flags & SH_FLAGS.SHF_ALLOC or not raw["sh_size"] or (self.is_avr and address >= _AVR_EEPROM):
                 continue
             data = b"" if kind == "SHT_NOBITS" else raw.data()
             homes = [s for s in segments if data and 0 <= raw["sh_offset"] - s["p_offset"] < s["p_filesz"]]

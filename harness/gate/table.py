@@ -32,6 +32,14 @@ class _Subject:
     flash_bytes: int
     ram_bytes: int
     cycle_source: str
+    unit: str | None
+    painted: bool
+
+    def note(self) -> str:
+        if not self.painted:
+            return f"Cycles are {self.cycle_source}."
+        mark = " (i)" if self.unit == "instructions" else ""
+        return f"On {self.target}, cycles are {self.cycle_source}{mark}; the stack is found by painting."
 
 
 class Table:
@@ -42,10 +50,8 @@ class Table:
         """Move the target's figures here."""
         image = target.image
         for function, tally in target.tallies.items():
-            sizes = image.flash_bytes, image.ram_bytes
-            self._add(
-                _Subject(image.path.name, function, target.name, image.sha256, *sizes, target.cycle_source), tally
-            )
+            facts = image.flash_bytes, image.ram_bytes, target.cycle_source, target.unit, "emulator" not in target.has
+            self._add(_Subject(image.path.name, function, target.name, image.sha256, *facts), tally)
         target.tallies.clear()
 
     def has(self, path: Path) -> bool:
@@ -70,14 +76,14 @@ class Table:
             twins = {s.sha256 for s in self._tallies if (s.image, s.target) == (subject.image, subject.target)}
             image = subject.image + (f" {subject.sha256[:6]}" if len(twins) > 1 else "")
             error = "-" if tally.worst_error is None else f"{tally.worst_error:.3g}"
-            cycles = tally.min_cycles, tally.median_cycles, tally.max_cycles
-            figures = [f"{n:,}" for n in (*cycles, tally.stack_bytes, subject.flash_bytes, subject.ram_bytes)]
-            rows.append((subject.function, image, subject.target, f"{tally.inputs_tried:,}", error, *figures))
+            counts = [f"{count:,}{'i' * (subject.unit == 'instructions')}" for count in tally.spread()]
+            sizes = [f"{size:,}" for size in (tally.stack_bytes, subject.flash_bytes, subject.ram_bytes)]
+            rows.append((subject.function, image, subject.target, f"{tally.inputs_tried:,}", error, *counts, *sizes))
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         aligns = "<<<" + ">" * (len(_HEADINGS) - 3)
         lines = ["  ".join(f"{cell:{a}{w}}" for cell, a, w in zip(row, aligns, widths, strict=True)) for row in rows]
-        sources = sorted({subject.cycle_source for subject in self._tallies})
-        return [*lines, f"Cycles are {'; '.join(sources)}. Sizes are bytes; flash and RAM are the image's."]
+        notes = {subject.note() for subject in self._tallies}
+        return [*lines, *sorted(notes), "Sizes are bytes; flash and RAM are the image's."]
 
     def _add(self, subject: _Subject, tally: Tally) -> None:
         if tally.inputs_tried:

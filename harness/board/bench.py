@@ -1,0 +1,146 @@
+"""Boards that are attached to this machine: the bench file, locks, and flash and reset commands."""
+
+import contextlib
+import hashlib
+import os
+import subprocess
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import filelock
+from serial.tools import list_ports
+
+from harness.board.port import Port, PortLost, as_text
+from harness.errors import HarnessError
+from harness.firmware.boards import check_table, read_toml
+
+_COMMAND_SECONDS = 300
+_RETURN_SECONDS = 10  # for a port to come back after a command
+
+
+@dataclass(frozen=True)
+class BenchBoard:
+    name: str
+    board: str = ""
+    port: str | None = None
+    usb_serial: str | None = None
+    baud: int | None = None
+    flash: Sequence[str] = ()
+    reset: Sequence[str] = ()
+    folder: Path | None = None  # where the commands run
+
+    def url(self) -> str:
+        if self.port:
+            return self.port
+        # A port may come back under another name, so it is looked up each time.
+        found = sorted(port.device for port in list_ports.comports() if port.serial_number == self.usb_serial)
+        if len(found) != 1:
+            seen = f"several ports have it ({', '.join(found)}); name one as port" if found else "plug the board in"
+            raise PortLost(f"{self.name} needs one port with the USB serial number {self.usb_serial}; {seen}")
+        return str(found[0])
+
+
+def read_bench(path: Path) -> list[BenchBoard]:
+    if not path.is_file():
+        raise HarnessError(f"there is no bench file {path}; write one, or name a port as in BOARD@/dev/ttyACM0")
+    boards = []
+    for name, table in read_toml(path).items():
+        where = f"[{name}] in {path}"
+        check_table(
+            table, {"board": str}, {"port": str, "usb_serial": str, "baud": int, "flash": list, "reset": list}, where
+        )
+        if bool(table.get("port")) == bool(table.get("usb_serial")):
+            raise HarnessError(f"{where} needs either port or usb_serial")
+        if not all(isinstance(word, str) for word in table.get("flash", []) + table.get("reset", [])):
+            raise HarnessError(f"{where}: flash and reset are lists of arguments, each in quotes")
+        boards.append(BenchBoard(name, **table, folder=path.absolute().parent))
+    return boards
+
+
+class Attached(Port):
+    """One board, locked against other processes until it is closed or its owner dies."""
+
+    def __init__(self, entry: BenchBoard, baud: int) -> None:
+        super().__init__(entry.name, entry.baud or baud)
+        self._entry = entry
+        self._locks = contextlib.ExitStack()
+        url = entry.url()
+        device = url if "://" in url else os.path.realpath(url)
+        # The serial number holds the board while its port is away; the device name is what other users may know.
+        try:
+            for key in filter(None, [entry.usb_serial, device]):
+                name = f"mcu-harness-{hashlib.sha256(key.encode()).hexdigest()[:20]}.lock"
+                self._locks.enter_context(filelock.FileLock(_lock_folder() / name, 0, mode=0o666, thread_local=False))
+        except BaseException:
+            self._locks.close()
+            raise
+
+    def url(self) -> str:
+        return self._entry.url()
+
+    def reset(self) -> None:
+        if self._entry.reset:
+            self._command(self._entry.reset)
+            with contextlib.suppress(PortLost):
+                self.read(0)
+                self.write(b"")
+                return  # still open, so what the board prints as it starts is not lost
+        self.open(_RETURN_SECONDS if self._entry.reset else 0)  # an Arduino resets when its port opens
+        if not self._entry.reset:
+            with contextlib.suppress(Exception):
+                self._serial.send_break(0.05)  # and DAPLink, as on the micro:bit, at a break
+
+    def flash(self, elf: Path) -> bool:
+        if self._entry.flash:
+            self.disconnect()  # a bootloader needs the port
+            self._command([word.replace("{elf}", str(elf.absolute())) for word in self._entry.flash])
+            self.open(_RETURN_SECONDS)
+        return bool(self._entry.flash)
+
+    def close(self) -> None:
+        super().close()
+        self._locks.close()
+
+    def _command(self, words: Sequence[str]) -> None:
+        words = [word.replace("{port}", self.url()) if "{port}" in word else word for word in words]
+        try:
+            done = subprocess.run(
+                words, cwd=self._entry.folder, stdin=subprocess.DEVNULL, capture_output=True, timeout=_COMMAND_SECONDS
+            )
+        except (OSError, subprocess.TimeoutExpired) as error:
+            raise HarnessError(f"cannot run {words} for {self.name}: {error}; correct the bench file") from None
+        if done.returncode:
+            printed = as_text((done.stdout + done.stderr)[-2000:])
+            raise HarnessError(f"{words} for {self.name} ended with status {done.returncode}:\n{printed}")
+
+
+def claim(entries: Sequence[BenchBoard], baud: int, seconds: float) -> Attached:
+    """Open the first of these boards that is free, waiting for other test runs to finish with one."""
+    deadline = time.monotonic() + seconds
+    while True:
+        busy = []
+        for entry in entries:
+            try:
+                port = Attached(entry, baud)
+            except filelock.Timeout:
+                busy.append(entry.name)
+                continue
+            try:
+                port.open()
+            except BaseException:
+                port.close()
+                raise
+            return port
+        if time.monotonic() >= deadline:
+            raise PortLost(
+                f"{', '.join(busy)} is busy: another test run has held it for {seconds:g} s; wait, or end that run"
+            )
+        time.sleep(0.1)
+
+
+def _lock_folder() -> Path:
+    """CI jobs often have temporary folders of their own, so $TMPDIR would not do."""
+    return Path(os.environ.get("MCU_HARNESS_LOCKS") or ("/tmp" if os.name == "posix" else tempfile.gettempdir()))

@@ -1,0 +1,71 @@
+"""MLPerf Tiny firmware as a model, through the text protocol of mlcommons/tiny (benchmark/api)."""
+
+import re
+import secrets
+
+import numpy as np
+
+from harness.board.console import Console
+from harness.calling.values import Array, Input, Output
+from harness.errors import HarnessError
+from harness.target import Costs, Device, Model, Results
+
+_BYTES_PER_COMMAND = 31  # as the official runner sends; the device drops all past 80 characters
+_COMPLAINT = re.compile(r"^(e-\[.*|Supplied buffer size.*|Input db has.*)", re.MULTILINE)
+
+
+class MLPerfTiny(Model):
+    """`input` is what the firmware's buffer takes, and `outputs` how many values it returns."""
+
+    def __init__(self, console: Console, input: Input, outputs: int, *, timeout: float = 30) -> None:
+        self._console, self._timeout = console, timeout
+        self._synchronise()
+        named = re.search(r"m-model-\[(\w+)\]", self._command("profile"))
+        costs = Costs(0, console.port.seconds_for(2.5) + 0.016 / _BYTES_PER_COMMAND, 0.05)
+        device = Device("MLPerf Tiny firmware", console.name, "unknown, as MLPerf Tiny reports none", set(), costs)
+        super().__init__(
+            device, named[1] if named else "model", {"input": input}, {"results": Output(np.float32, outputs)}
+        )
+
+    def _predict(self, batches: tuple[Array, ...], stream: bool) -> Results:
+        outputs = np.array([self._infer(row.tobytes()) for row in batches[0]], np.float32)
+        nothing = np.zeros(len(outputs), np.int32)
+        return Results([outputs], None, None, None, nothing, nothing, self.target.cycle_source)
+
+    def _infer(self, data: bytes) -> list[float]:
+        # Data without a good `db load` before it, or after `m-load-done`, would overrun the device's buffer.
+        self._command(f"db load {len(data)}", f"m-[Expecting {len(data)} bytes]")
+        for start in range(0, len(data), _BYTES_PER_COMMAND):
+            last = start + _BYTES_PER_COMMAND >= len(data)
+            if ("m-load-done" in self._command(f"db {data[start : start + _BYTES_PER_COMMAND].hex()}")) != last:
+                raise HarnessError(
+                    f"{self._console.name} counted other than the {len(data):,} bytes sent; check the line"
+                )
+        reply = self._command("infer 1 0", "m-results-[")
+        texts = reply.partition("m-results-[")[2].partition("]")[0].split(",")
+        if len(texts) != self.outputs[0].size or not all(re.fullmatch(r"-?\d+(\.\d+)?", text) for text in texts):
+            raise HarnessError(f"expected {self.outputs[0].size} numbers from {self._console.name}, got {texts!r:.200}")
+        return list(map(float, texts))
+
+    def _synchronise(self) -> None:
+        """Commands are dropped until start-up ends. An unknown one is echoed, which tells its reply from any other."""
+        for _ in range(max(int(self._timeout), 1)):
+            word = secrets.token_hex(4)
+            self._console.write(f"{word}%")
+            try:
+                self._console.expect(rf"(?s){word}.*?m-ready", 1)
+                return
+            except HarnessError as error:
+                silence = error
+        raise HarnessError(f"no MLPerf Tiny firmware answers; check the image and the baud rate. {silence}")
+
+    def _command(self, command: str, wanted: str = "") -> str:
+        self._console.write(f"{command}%")
+        reply = self._console.expect(r"(?s)\A.*?m-ready", self._timeout)[0]
+        complaint = _COMPLAINT.search(reply)
+        if complaint or wanted not in reply:
+            said = complaint[0] if complaint else reply
+            raise HarnessError(
+                f"{self._console.name} answered {command[:20]!r} with {said.strip()!r:.200}; check the Input's size"
+            )
+        return reply

@@ -1,0 +1,111 @@
+"""A serial port, with whatever can reset or flash the board behind it."""
+
+import contextlib
+import socket
+import time
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import serial
+
+from harness.errors import HarnessError
+
+_MOST_TEXT_BYTES = 1 << 20
+_STALLED_SECONDS = 10
+
+
+class PortLost(HarnessError):
+    """The port is absent, busy or has vanished."""
+
+
+class Port(ABC):
+    cycle_source = "measured on a board"
+    ticks_per_instruction: float | None = None  # set where the counter counts instructions
+    ends_on_lockup = False
+
+    def __init__(self, name: str, baud: int) -> None:
+        self.name = name
+        self.baud = baud
+        self.output = bytearray()  # what the firmware has printed
+        self._serial: Any = None
+
+    @abstractmethod
+    def url(self) -> str: ...
+
+    @abstractmethod
+    def reset(self) -> None:
+        """Restart a board that no longer answers, and leave the port open."""
+
+    def flash(self, elf: Path) -> bool:
+        """Put the image on the board and leave the port open. False if there is no way to."""
+        return False
+
+    def open(self, patience: float = 0) -> None:
+        """After a flash or a reset, a USB port may take a while to come back."""
+        self.disconnect()
+        deadline = time.monotonic() + patience
+        while self._serial is None:
+            try:
+                with (
+                    self._guarded("cannot open"),
+                    warnings.catch_warnings(action="ignore", category=DeprecationWarning),
+                ):
+                    # The timeouts are set once: a change reconfigures the port, which loses bytes on some systems.
+                    url = self.url()
+                    stalled = None if url.startswith("rfc2217:") else _STALLED_SECONDS
+                    self._serial = serial.serial_for_url(
+                        url, self.baud, timeout=0.01, write_timeout=stalled, exclusive=True
+                    )
+            except PortLost:
+                if time.monotonic() >= deadline:
+                    raise
+                time.sleep(0.1)
+        if tcp := getattr(self._serial, "_socket", None):  # pyserial leaves Nagle's delay on for socket://
+            tcp.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+    def read(self, size: int) -> bytes:
+        with self._guarded("lost"):
+            return bytes(self._serial.read(size))
+
+    def write(self, data: bytes) -> None:
+        with self._guarded("lost"):
+            self._serial.write(data)
+
+    def seconds_for(self, nbytes: float) -> float:
+        return 10 * nbytes / self.baud
+
+    def keep_text(self, data: bytes | bytearray) -> None:
+        self.output += data
+        del self.output[:-_MOST_TEXT_BYTES]
+
+    def disconnect(self) -> None:
+        if self._serial is not None:
+            with contextlib.suppress(Exception), contextlib.ExitStack() as stack:  # the device may be gone
+                if tcp := getattr(self._serial, "_socket", None):  # pyserial leaks it if the other end has closed
+                    stack.callback(tcp.close)
+                self._serial.close()
+            self._serial = None
+
+    def close(self) -> None:
+        self.disconnect()
+
+    @contextlib.contextmanager
+    def _guarded(self, verb: str) -> Iterator[None]:
+        """pyserial raises SerialException, OSError, ValueError or termios.error, by system and by call."""
+        try:
+            yield
+        except HarnessError:
+            raise
+        except Exception as error:
+            raise PortLost(
+                f"{verb} {self.name}: {error}; check that the board is plugged in and that no other program has it open"
+            ) from None
+
+
+def as_text(data: bytes | bytearray) -> str:
+    """A device's output, with nothing in it that a terminal would act on."""
+    text = data.decode(errors="replace").replace("\r\n", "\n")
+    return "".join(c if c.isprintable() or c in "\n\t" else c.encode("unicode_escape").decode() for c in text)

@@ -1,0 +1,73 @@
+"""The process of a virtual board: an image in Unicorn, whose port functions are answered from here.
+
+Arguments: the ELF, the descriptor of a listening socket, and the core.
+"""
+
+import socket
+import sys
+from collections import deque
+
+from unicorn.arm_const import UC_ARM_REG_EPSR, UC_ARM_REG_LR, UC_ARM_REG_R0, UC_ARM_REG_SP
+
+from harness.emulator.edges import Stopped
+from harness.emulator.engine import Engine
+from harness.emulator.faults import explain
+from harness.emulator.memory_map import memory_map
+from harness.firmware.cores import core_named
+from harness.firmware.image import Function, Image
+
+_ANSWERED = ("mcu_port_init", "mcu_port_read", "mcu_port_write", "mcu_port_cycles", "mcu_agent_reset")
+
+
+def serve(image: Image, core: str, connection: socket.socket) -> None:
+    assert image.vectors
+    stack_top, reset = image.vectors
+    engine = Engine(image, core_named(core), memory_map(image, None, None), 2**60)
+    uc, power_on = engine.uc, engine.uc.context_save()
+    names = {address: name for name in _ANSWERED if (address := image.address_of(name)) is not None}
+    received: deque[int] = deque()
+    sent = bytearray()
+
+    address, name = reset, "mcu_agent_reset"
+    while True:
+        if name == "mcu_agent_reset":
+            uc.context_restore(power_on)
+            uc.reg_write(UC_ARM_REG_SP, stack_top)
+            address = reset
+        try:
+            name = names[engine.advance(address, names)]
+        except Stopped as stopped:
+            connection.sendall(sent)
+            sent.clear()
+            fault = explain(stopped, engine, image, Function("", reset, None), "")
+            handler = image.address_of("mcu_agent_fault")
+            if fault.cause.startswith("hang") or handler is None:
+                while connection.recv(4096):
+                    pass
+                return
+            lost_stack = engine.register(UC_ARM_REG_SP) < engine.memory.layout.ram[0][0] + 64
+            uc.reg_write(UC_ARM_REG_R0, 0 if lost_stack else fault.address)
+            uc.reg_write(UC_ARM_REG_SP, stack_top)
+            uc.reg_write(UC_ARM_REG_EPSR, 1 << 24)  # leaves any IT block
+            address, name = handler, ""
+            continue
+
+        address = engine.register(UC_ARM_REG_LR) & ~1
+        if name == "mcu_port_cycles":
+            uc.reg_write(UC_ARM_REG_R0, int(engine.machine["cycles"]) % 2**32)
+        elif name == "mcu_port_write":
+            sent.append(engine.register(UC_ARM_REG_R0) & 0xFF)
+        if sent and (name == "mcu_port_read" or sent[-1] == ord("\n")):
+            connection.sendall(sent)
+            sent.clear()
+        if name == "mcu_port_read":
+            received.extend(b"" if received else connection.recv(4096))
+            if not received:
+                return
+            uc.reg_write(UC_ARM_REG_R0, received.popleft())
+
+
+if __name__ == "__main__":
+    client = socket.socket(fileno=int(sys.argv[2])).accept()[0]
+    client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    serve(Image(sys.argv[1]), sys.argv[3], client)

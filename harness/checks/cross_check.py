@@ -1,0 +1,74 @@
+"""Do the emulator and a board compute the same, and how far off are the modelled cycles?"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from harness.checks.failure import show
+from harness.checks.run import run_check
+from harness.checks.trial import Batch, Lines, Verdict
+from harness.errors import HarnessError
+from harness.target import Model, Results
+
+
+@dataclass(repr=False)
+class Comparison:
+    """Errors are the emulator's count less the board's, as a share of the board's."""
+
+    inputs_tried: int
+    unit: str  # "cycles", or "instructions" where the board counts those
+    mean_error: float  # of their sizes
+    worst_error: float
+    source: str
+
+    def __repr__(self) -> str:
+        return (
+            f"equal outputs on {self.inputs_tried:,} inputs; the emulator's {self.unit} are off by "
+            f"{self.mean_error:.2%} on average and {self.worst_error:+.2%} at worst, against {self.source}"
+        )
+
+
+def cross_check(emulated: Model, on_board: Model, *, stream: bool = False, **options: Any) -> Comparison:
+    """Require the same raw outputs from both models. The options are those that every check has."""
+    if not (isinstance(emulated, Model) and isinstance(on_board, Model) and "emulator" in emulated.target.has):
+        raise HarnessError("cross_check takes a model in the emulator, then the same model on a board")
+    if repr([emulated.inputs, emulated.outputs]) != repr([on_board.inputs, on_board.outputs]) or not emulated.outputs:
+        raise HarnessError("the two models need the same Inputs, and the same Outputs or a return value")
+    unit = on_board.target.unit
+    if unit is None:
+        raise HarnessError(f"{on_board.target.name} counts nothing; compare its outputs with assert_agrees")
+    rule = _Same(emulated, on_board, unit, stream)
+    tried = run_check(on_board, rule, stream=stream, **options).inputs_tried
+    source = f"{on_board.target.name}, whose cycles are {on_board.target.cycle_source}"
+    return Comparison(tried, unit, rule.total_error / tried, rule.worst_error, source)
+
+
+@dataclass
+class _Same:
+    emulated: Model
+    on_board: Model
+    unit: str
+    stream: bool
+    total_error: float = 0
+    worst_error: float = 0
+    name: str = "cross-check"
+    call: str = "harness.cross_check(emulated, on_board"
+
+    def judge(self, batch: Batch, results: Results, counts: bool) -> Verdict:
+        ours = self.emulated.stream(*batch) if self.stream else self.emulated.run(*batch)
+        pairs = list(zip(ours.outputs, results.outputs, strict=True))
+        differs = np.any([(a.view(np.uint8) != b.view(np.uint8)).reshape(len(a), -1).any(1) for a, b in pairs], axis=0)
+        errors = getattr(ours, self.unit) / results.counts - 1
+        if counts:
+            self.total_error += float(abs(errors).sum())
+            self.worst_error = max(self.worst_error, float(errors.min()), float(errors.max()), key=abs)
+
+        def explain(row: int) -> tuple[str, Lines]:
+            lines = [
+                (label, "; ".join(show(pair[i][row]) for pair in pairs))
+                for i, label in enumerate(("emulator", "board"))
+            ]
+            return f"{self.on_board.name} gives other outputs than on {self.emulated.target.name}", lines
+
+        return Verdict(results, differs, explain, lambda: [abs(errors)])

@@ -1,0 +1,61 @@
+"""The mcu-harness command."""
+
+import argparse
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from harness.errors import HarnessError
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="mcu-harness", description="Look after the boards that tests run on.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    boards = commands.add_parser("boards", help="list serial ports, and ask the bench's boards whether they answer")
+    boards.set_defaults(run=_boards)
+    selftest = commands.add_parser("selftest", help="run the contract tests on a board or a new port")
+    selftest.add_argument("target", metavar="BOARD@WHERE")
+    selftest.set_defaults(run=_selftest)
+    for command in (boards, selftest):
+        command.add_argument("--bench", type=Path, metavar="FILE", help="the bench file (default: bench.toml)")
+    arguments = parser.parse_args()
+    try:
+        return int(arguments.run(arguments))
+    except HarnessError as error:
+        print(f"mcu-harness: {error}", file=sys.stderr)
+        return 2
+
+
+def _boards(arguments: argparse.Namespace) -> int:
+    from serial.tools import list_ports
+
+    from harness.board.bench import read_bench
+    from harness.board.port import as_text
+    from harness.board.session import greet
+
+    ports = sorted(list_ports.comports())
+    print("Ports:" if ports else "There are no serial ports.")
+    for port in ports:
+        usb = f", USB serial number {port.serial_number}" if port.serial_number else ""
+        print(as_text(f"  {port.device}: {port.description}{usb}".encode()))
+    path = arguments.bench or Path("bench.toml")
+    if arguments.bench is None and not path.exists():
+        print("There is no bench.toml here, so no board was asked.")
+        return 0
+    print(f"Boards in {path}:")
+    problems = 0
+    for entry in read_bench(path):
+        problem = greet(entry)
+        problems += problem is not None
+        print(f"  {entry.name} ({entry.board}): {problem or 'answers'}")
+    return int(problems > 0)
+
+
+def _selftest(arguments: argparse.Namespace) -> int:
+    tests = Path(__file__).with_name("selftest.py")
+    options = [f"--mcu-target={arguments.target}", f"--mcu-bench={arguments.bench or 'bench.toml'}"]
+    alone = ["-c", os.devnull, f"--rootdir={tests.parent}", "--no-header", "--noconftest", "-p", "no:cacheprovider"]
+    return subprocess.run(
+        [sys.executable, "-m", "pytest", "-v", "-x", "--tb=short", *alone, *options, tests]
+    ).returncode
