@@ -261,7 +261,7 @@ def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) ->
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
     """Replay saved failures in the test's checks, and save one that fails the test. A caught one was expected."""
-    outer = context.saved
+    outer, context.searches = context.saved, 0
     context.saved = saved = SavedFailures(item.path, _name_on_any_target(item))
     try:
         return (yield)

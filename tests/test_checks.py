@@ -97,6 +97,7 @@ def test_large_input_is_shrunk(target):
     model = target.model("narrow_sum", Input(np.uint8, 1000))
     error = failure(assert_agrees, model, lambda x: x.sum(1))
     assert error.input.sum() == 32768
+    assert f"shape (1000,), {np.count_nonzero(error.input)} non-zero, 0 to 255" in str(error)
     assert str(error).endswith("seed=1)")
 
 
@@ -278,6 +279,7 @@ def test_seed_repeats_a_search(same):
         return rows
 
     assert tried(5) == tried(5) != tried(6)
+    assert tried(None) != tried(None)
     assert sum(map(len, tried(5))) == 300
 
 

@@ -1,5 +1,6 @@
 """What a pytest run tells the checks inside it. Outside pytest, the defaults hold."""
 
+import random
 from dataclasses import dataclass
 from typing import TextIO
 
@@ -12,7 +13,15 @@ class Context:
     effort: float = 1
     progress_file: TextIO | None = None  # None is standard error
     saved: SavedFailures | None = None  # of the test that is running
+    searches: int = 0  # that the running test has made
     seed_used: bool = False
+
+    def next_seed(self) -> int:
+        """Each search of a test gets its own, so that repeating a check covers more."""
+        if self.seed is None:
+            return random.SystemRandom().randrange(10**9)
+        self.searches, self.seed_used = self.searches + 1, True
+        return self.seed + self.searches - 1
 
 
 context = Context()

@@ -1,6 +1,7 @@
 """Confirm a failure and describe it."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from harness.errors import CheckFailed, CheckFaulted, Fault, HarnessError
 from harness.sensors.shapes import NOTE
 
 _MOST_VALUES = 512  # in a line that users are meant to paste
+_MOST_SHOWN = 100
 
 
 def report(trial: Trial, case: Batch, found: str, again: str, notes: Iterable[str] = ()) -> Exception:
@@ -52,6 +54,13 @@ def report(trial: Trial, case: Batch, found: str, again: str, notes: Iterable[st
 
 
 def show(values: Array) -> str:
-    formatter = {"float_kind": "{:.7g}".format, "int_kind": str}
-    text = np.array2string(np.asarray(values), separator=", ", threshold=100, edgeitems=4, formatter=formatter)  # type: ignore[arg-type]
-    return " ".join(text.split())
+    array = np.asarray(values)
+    formatter: Any = {"float_kind": "{:.7g}".format, "int_kind": str}
+    if array.size <= _MOST_SHOWN:
+        return " ".join(np.array2string(array, separator=", ", formatter=formatter).split())
+    nonzero = np.flatnonzero(array)
+    start = min(int(nonzero[0]), array.size - 8) if len(nonzero) else 0
+    return (
+        f"shape {array.shape}, {len(nonzero):,} non-zero, {show(array.min())} to {show(array.max())}; "
+        f"from element {start:,}: {show(array.ravel()[start : start + 8])[:-1]}, ...]"
+    )

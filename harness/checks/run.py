@@ -3,7 +3,6 @@
 import datetime
 import numbers
 import os
-import secrets
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -129,8 +128,7 @@ def _explore(trial: Trial, strategy: Any, seed: int | None, examples: int | None
         if count <= rows_in_all():
             return _sweep(trial)
 
-    context.seed_used |= seed is None
-    trial.summary.seed = seed = next(int(s) for s in (seed, context.seed, secrets.randbelow(10**9)) if s is not None)
+    trial.summary.seed = seed = context.next_seed() if seed is None else int(seed)
     again = f"seed={seed}" + (f", examples={examples}" if examples else "") + (f", effort={effort:g}" * (effort != 1))
     try:
         if strategy is not None:

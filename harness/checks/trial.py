@@ -93,7 +93,7 @@ class Trial:
         self.rule = rule
         self.stream = stream
         self.summary = Summary(unit=model.target.unit, cycle_source=model.target.cycle_source)
-        self.seconds = 0.0  # spent so far: nominal ones, counted from the target's costs
+        self._run_seconds = self._fault_seconds = 0.0
         self._costs, specs = model.target.costs, [*model.inputs, *model.outputs]
         self._row_seconds = sum(_SECONDS_PER_VALUE * s.size + self._costs.per_byte * s.nbytes for s in specs)
         self._row_seconds += 4 * self._costs.per_byte
@@ -104,10 +104,10 @@ class Trial:
         try:
             results = self.model.stream(*batch) if self.stream else self.model.run(*batch)
         except Fault as fault:
-            self.seconds += self._costs.per_run + self._costs.per_cycle * fault.cycles
+            self._fault_seconds += self._costs.per_run + self._costs.per_cycle * fault.cycles
             return fault
-        self.seconds += self._costs.per_run + self._costs.per_cycle * int(results.counts.sum())
-        self.seconds += self._row_seconds * len(batch[0])
+        self._run_seconds += self._costs.per_run + self._costs.per_cycle * int(results.counts.sum())
+        self._run_seconds += self._row_seconds * len(batch[0])
         self.rows_run += len(batch[0])
         verdict = self.rule.judge(batch, results, counts)
         if verdict.errors is not None:
@@ -134,8 +134,13 @@ class Trial:
         values = case if self.stream else tuple(array[0] for array in case)
         return values[0] if len(values) == 1 else values
 
+    @property
+    def seconds(self) -> float:
+        """Spent so far: nominal ones, counted from the target's costs."""
+        return self._run_seconds + self._fault_seconds
+
     def seconds_per_row(self) -> float:
-        return self.seconds / self.rows_run if self.rows_run else self._row_seconds
+        return self._run_seconds / self.rows_run if self.rows_run else self._row_seconds
 
     def chunk_rows(self) -> int:
         """How many rows to run at once: enough to hide Python's cost, few enough for a moving progress bar."""
