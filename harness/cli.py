@@ -56,6 +56,4 @@ def _selftest(arguments: argparse.Namespace) -> int:
     tests = Path(__file__).with_name("selftest.py")
     options = [f"--mcu-target={arguments.target}", f"--mcu-bench={arguments.bench or 'bench.toml'}"]
     alone = ["-c", os.devnull, f"--rootdir={tests.parent}", "--no-header", "--noconftest", "-p", "no:cacheprovider"]
-    return subprocess.run(
-        [sys.executable, "-m", "pytest", "-v", "-x", "--tb=short", *alone, *options, tests]
-    ).returncode
+    return subprocess.run([sys.executable, "-m", "pytest", "-x", "--tb=short", *alone, *options, tests]).returncode

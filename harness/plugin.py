@@ -44,6 +44,7 @@ class _Run:
     platforms: list[Platform]
     images: dict[str | None, Path]  # by board
     bench: Path
+    untested: set[str]  # the images on the command line that no test has taken yet
 
     @functools.cached_property
     def connections(self) -> "Connections":
@@ -79,7 +80,11 @@ def pytest_configure(config: pytest.Config) -> None:
         named = (platform_named(text, _folder(config, "mcu_target")) for text in _setting(config, "mcu_target"))
         platforms = list(dict.fromkeys(named))
         bench = _folder(config, "mcu_bench") / (_setting(config, "mcu_bench") or "bench.toml")
-        config.stash[_RUN] = _Run(platforms, _images(config, platforms), bench)
+        images = _images(config, platforms)
+        typed = config.getoption("mcu_firmware") and not config.getoption("collectonly")
+        config.stash[_RUN] = _Run(
+            platforms, images, bench, set(map(os.path.realpath, images.values() if typed else ()))
+        )
         seed, effort = _number(config, "mcu_seed", int, 0), _number(config, "mcu_effort", float, 0.001)
     except HarnessError as error:
         raise pytest.UsageError(str(error)) from None
@@ -88,9 +93,8 @@ def pytest_configure(config: pytest.Config) -> None:
     patch = pytest.MonkeyPatch()
     config.add_cleanup(patch.undo)
     worker = getattr(config, "workerinput", {})
-    patch.setattr(
-        context, "seed", worker.get("mcu_seed", random.SystemRandom().randrange(10**9) if seed is None else seed)
-    )
+    seed = random.SystemRandom().randrange(10**9) if seed is None else seed
+    patch.setattr(context, "seed", worker.get("mcu_seed", seed))
     patch.setattr(context, "seed_used", False)
     patch.setattr(context, "effort", effort or 1)
     if not worker and sys.__stderr__:
@@ -116,13 +120,9 @@ def _number(config: pytest.Config, name: str, kind: type, least: float) -> Any:
 
 def _folder(config: pytest.Config, name: str) -> Path:
     """What an option's relative paths start from."""
-    return (
-        config.invocation_params.dir
-        if config.getoption(name)
-        else config.inipath.parent
-        if config.inipath
-        else config.rootpath
-    )
+    if config.getoption(name):
+        return config.invocation_params.dir
+    return config.inipath.parent if config.inipath else config.rootpath
 
 
 def _images(config: pytest.Config, platforms: list[Platform]) -> dict[str | None, Path]:
@@ -167,6 +167,7 @@ def firmware(request: pytest.FixtureRequest, board: Platform | str) -> Path:
         raise HarnessError(
             f"there is no firmware for {board}; pass --mcu-firmware FILE, or define a `firmware` fixture"
         )
+    request.config.stash[_RUN].untested.discard(os.path.realpath(image))
     return image
 
 
@@ -189,6 +190,7 @@ def mcu_connect(
 
     def connect(firmware: Path) -> "Target":
         targets.append(run.connections.target(firmware, platform, mcu_options))  # first, so an absent board fails
+        run.untested.discard(os.path.realpath(firmware))
         if missing := needs - targets[-1].has:
             pytest.skip(f"needs {' and '.join(sorted(missing))}, which {targets[-1].name} is without")
         return targets[-1]
@@ -246,13 +248,9 @@ def _adapt_given(test: Any, target: "Target", patch: pytest.MonkeyPatch) -> None
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) -> None:
-    """Our errors speak for themselves, so their tracebacks show only the user's code."""
-    if (
-        call.excinfo
-        and call.excinfo.errisinstance((HarnessError, CheckFailed))
-        and not item.config.getoption("fulltrace")
-    ):
+def pytest_runtest_makereport(call: pytest.CallInfo[None]) -> None:
+    """Our errors speak for themselves, so their tracebacks show only the user's code, but for --full-trace."""
+    if call.excinfo and call.excinfo.errisinstance((HarnessError, CheckFailed)):
         for entry in call.excinfo.traceback:
             if entry.frame.f_globals.get("__name__", "").startswith("harness."):
                 entry.frame.f_locals["__tracebackhide__"] = True
@@ -291,10 +289,10 @@ def pytest_sessionfinish(session: pytest.Session) -> None:
     if run.has_made("connections"):
         run.connections.close()
     if hasattr(session.config, "workeroutput"):
-        session.config.workeroutput["mcu_harness"] = (
-            run.table.dump() if run.has_made("table") else [],
-            context.seed_used,
-        )
+        dumped = run.table.dump() if run.has_made("table") else []
+        session.config.workeroutput["mcu_harness"] = dumped, context.seed_used, run.untested
+    elif run.untested and session.exitstatus == pytest.ExitCode.OK:
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
 
 @pytest.hookimpl(optionalhook=True)
@@ -304,20 +302,19 @@ def pytest_configure_node(node: Any) -> None:
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_testnodedown(node: Any) -> None:
-    dumped, seed_used = getattr(node, "workeroutput", {}).get("mcu_harness", ([], False))
+    run = node.config.stash[_RUN]
+    dumped, seed_used, untested = getattr(node, "workeroutput", {}).get("mcu_harness", ([], False, run.untested))
     context.seed_used |= seed_used
+    run.untested &= untested
     if dumped:
-        node.config.stash[_RUN].table.load(dumped)
+        run.table.load(dumped)
 
 
 def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:
     run = config.stash[_RUN]
     lines = run.table.lines() if run.has_made("table") else []
-    for image in (
-        run.images.values() if config.getoption("mcu_firmware") and not config.getoption("collectonly") else ()
-    ):
-        if not (run.has_made("table") and run.table.has(image)):
-            lines.append(f"NOT TESTED: no test ran anything in {image}, the image given by --mcu-firmware.")
+    for image in sorted(run.untested):
+        lines.append(f"FAILED: no test took {image} from --mcu-firmware; does a `firmware` fixture override it?")
     if context.seed_used:
         lines.append(f"Repeat these searches with --mcu-seed={context.seed}.")
     if lines:

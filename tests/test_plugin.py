@@ -133,9 +133,13 @@ def test_missing_firmware_fails_and_does_not_skip(run):
     result.stdout.fnmatch_lines(["*no firmware*--mcu-firmware*"])
 
 
-def test_image_that_no_test_used_is_pointed_out(run, image):
-    result = run(f"--mcu-firmware={image()}", test_it="def test(): pass")
-    result.stdout.fnmatch_lines(["NOT TESTED*from0.elf*"])
+@pytest.mark.parametrize("workers", ["0", "2"])
+def test_image_that_no_test_took_fails_the_run(run, image, workers):
+    overriding = f"@pytest.fixture\ndef firmware(): return {str(image(1))!r}\ndef test(mcu): pass"
+    result = run(f"--mcu-firmware={image()}", "-n", workers, test_a=overriding)
+    assert result.ret == pytest.ExitCode.TESTS_FAILED
+    result.stdout.fnmatch_lines(["FAILED: no test took *from0.elf*"])
+    assert run(f"--mcu-firmware={image()}", "-n", workers, test_b="def test(mcu): pass").ret == pytest.ExitCode.OK
 
 
 @pytest.mark.parametrize(

@@ -85,6 +85,18 @@ def test_effort_is_a_count_that_falls_for_slow_models():
     assert counts[2] < counts[1]
 
 
+def test_failure_among_the_rows_that_measure_the_cost_is_kept():
+    model = emulator().model("slow_gcd", Input(np.uint16, 2, max_value=99))
+    calls = []
+
+    def wrong_only_at_first(x):
+        calls.append(len(x))
+        return np.gcd(x[:, 0], x[:, 1]) + (len(calls) == 1)
+
+    with pytest.raises(harness.HarnessError, match="passed when that was run again"):
+        assert_agrees(model, wrong_only_at_first)
+
+
 def test_small_domain_is_covered():
     seen = harness.find_slowest(emulator().model("slow_gcd", Input(np.uint16, 2, max_value=99)))
     assert (seen.covered_all, seen.inputs_tried, seen.seed) == (True, 10_000, None)

@@ -46,7 +46,7 @@ def run_check(
         raise HarnessError(f"effort must be a positive number, got {effort!r}")
     trial = Trial(model, rule, stream)
     everything = isinstance(inputs, str) and inputs == "all"
-    with progress_bar(model) as trial.progress:
+    with _progress_bar(model) as trial.progress:
         if inputs is None or everything or is_strategy(inputs):
             name = f"{rule.name} of {model.name}{' as a stream' * stream}"
             key = context.saved.next_check(name) if context.saved else None
@@ -84,7 +84,7 @@ def given_batch(model: Model, inputs: Any) -> Batch:
     return model.batches(*loaded)
 
 
-def progress_bar(model: Model) -> Any:
+def _progress_bar(model: Model) -> Any:
     """Shows itself after two seconds, and redraws seldom where it goes to a log."""
     file = context.progress_file or sys.stderr
     interval = 0.2 if file.isatty() else 2
@@ -92,9 +92,9 @@ def progress_bar(model: Model) -> Any:
 
 
 def _replay_saved(trial: Trial, key: str | None) -> None:
-    saved = context.saved
-    for rows in saved.inputs_of(key) if saved and key else ():
-        assert saved
+    if key is None or (saved := context.saved) is None:
+        return
+    for rows in saved.inputs_of(key):
         try:
             case = trial.model.batches(*rows)
         except HarnessError as error:
@@ -124,7 +124,11 @@ def _explore(trial: Trial, strategy: Any, seed: int | None, examples: int | None
 
     count = None if trial.stream or strategy is not None else count_inputs(specs)
     if count is not None and count <= most:
-        trial.run(enumerate_inputs(specs, count // 2, min(count // 2 + 8, count)))  # to learn what a row costs
+        sample = enumerate_inputs(specs, count // 2, min(count // 2 + 8, count))  # also tells what a row costs
+        if failed := trial.failures(sample):
+            raise report(
+                trial, shrink(trial, trial.case(sample, failed[0])), "by the search, then shrunk", "inputs=None"
+            )
         if count <= rows_in_all():
             return _sweep(trial)
 
@@ -159,11 +163,9 @@ def _sweep(trial: Trial) -> None:
             f'"all" takes integer inputs with at most {MAX_ALL_INPUTS:,} combinations, but got '
             f"{', '.join(map(repr, specs))}; narrow min_value and max_value, or leave inputs= out to search"
         )
-    if (
-        "emulator" not in trial.model.target.has
-        and count * trial.seconds_per_row() > _MOST_SWEEP_SECONDS * context.effort
-    ):
-        duration = datetime.timedelta(seconds=round(count * trial.seconds_per_row()))
+    seconds = count * trial.seconds_per_row()
+    if "emulator" not in trial.model.target.has and seconds > _MOST_SWEEP_SECONDS * context.effort:
+        duration = datetime.timedelta(seconds=round(seconds))
         raise HarnessError(
             f"all {count:,} inputs would take at least {duration} (h:mm:ss) on {trial.model.target.name}; "
             "sweep in the emulator, and mark the test mcu_needs('emulator')"

@@ -1,9 +1,7 @@
 """The table that closes a pytest run: one line per image, function and target."""
 
-import hashlib
 from collections import Counter
 from dataclasses import astuple, dataclass
-from pathlib import Path
 from typing import Any
 
 from harness.target import Tally, Target
@@ -53,11 +51,6 @@ class Table:
             facts = image.flash_bytes, image.ram_bytes, target.cycle_source, target.unit, "emulator" not in target.has
             self._add(_Subject(image.path.name, function, target.name, image.sha256, *facts), tally)
         target.tallies.clear()
-
-    def has(self, path: Path) -> bool:
-        """Whether anything ran in the image that is now at `path`."""
-        digest = hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else None
-        return any(subject.sha256 == digest for subject in self._tallies)
 
     def dump(self) -> list[Any]:
         """Plain values, which a pytest-xdist worker can send."""
