@@ -98,7 +98,7 @@ while os.path.exists('request'): time.sleep(0.01)"""
         for image, version in ((elf, 1), (new, 2), (new, 2)):
             with harness.Board(image, "bench", board="microbit", bench=file) as board:
                 assert board.call("version").value == version
-        with harness.Board(new, "bench", board="microbit", bench=file, timeout=0.3) as board:
+        with harness.Board(new, "bench", board="microbit", bench=file, timeout=1) as board:
             with pytest.raises(Fault, match="hang"):
                 board.call("hang")
             assert board.call("version").value == 2

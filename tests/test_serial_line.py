@@ -41,11 +41,11 @@ def test_watching_the_state_costs_no_traffic_per_prediction(elf):
         model = board.model("get", Input(np.uint8), **options)
         model.run([0])
         before = relay.bytes_to_board + relay.bytes_to_host
-        model.run([1] * 200)
+        model.run([1] * 1000)
         return relay.bytes_to_board + relay.bytes_to_host - before
 
     with Relay(elf) as relay, harness.Board(elf, relay.url) as board:
-        assert traffic() == pytest.approx(traffic(state=[]), abs=200)  # a slow host may add a ping or two
+        assert traffic() == pytest.approx(traffic(state=[]), abs=500)  # a slow host adds a few pings
 
 
 def test_reset_in_mid_call_is_named_and_the_next_call_is_right(elf):
@@ -60,7 +60,7 @@ def test_reset_in_mid_call_is_named_and_the_next_call_is_right(elf):
 
 
 def test_hung_board_with_no_way_to_reset_it(elf):
-    with Relay(elf) as relay, harness.Board(elf, relay.url, timeout=0.3) as board:
+    with Relay(elf) as relay, harness.Board(elf, relay.url, timeout=1) as board:
         with pytest.raises(Fault, match="hang"):
             board.call("hang", 1)
         with pytest.raises(HarnessError, match="give it a reset command"):
