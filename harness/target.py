@@ -40,7 +40,8 @@ class Results:
     @property
     def counts(self) -> Array:
         """Cycles, or else instructions, or else zeros."""
-        return next(counts for counts in (self.cycles, self.instructions, self.new_branches) if counts is not None)
+        known = self.instructions if self.cycles is None else self.cycles
+        return np.zeros_like(self.stack_depths) if known is None else known
 
     @property
     def stack_bytes(self) -> int:
@@ -117,8 +118,14 @@ class Setup:
     """What a model's predictions start from."""
 
     constants: bytes
-    start: object
+    start: Any  # from the target's `_save`
     state: list[Symbol] | None  # the variables that a board restores
+
+
+@dataclass(frozen=True, eq=False)
+class _Mark:
+    owner: object
+    state: object
 
 
 class Device:
@@ -160,6 +167,7 @@ class Target(Device, ABC):
         self.image = image
         self.closed = False
         self._lock = threading.RLock()  # two threads in one Unicorn engine hang or crash it
+        self._identity = object()  # not self, as a cycle would keep an engine alive
         self._reset_point: object = None
 
     def call(self, function: str, *arguments: object, returns: Any = None) -> Call:
@@ -201,7 +209,7 @@ class Target(Device, ABC):
         """Make the present state the one that `reset` returns to, and give a handle on it."""
         with self._lock:
             self._check_open()
-            self._reset_point = self._save()
+            self._reset_point = _Mark(self._identity, self._save())
             return self._reset_point
 
     def reset(self, to: object = None) -> None:
@@ -209,7 +217,9 @@ class Target(Device, ABC):
         with self._lock:
             self._check_open()
             point = self._reset_point if to is None else to
-            self._load(point)
+            if not (isinstance(point, _Mark) and point.owner is self._identity):
+                raise HarnessError(f"expected a state from this target's mark(), got {point!r:.60}")
+            self._load(point.state)
             self._reset_point = point
 
     def take_output(self) -> str:
@@ -244,7 +254,7 @@ class Target(Device, ABC):
     def _save(self) -> object: ...
 
     @abstractmethod
-    def _load(self, state: object) -> None: ...
+    def _load(self, state: Any) -> None: ...
 
 
 class Model(ABC):

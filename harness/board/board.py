@@ -7,13 +7,13 @@ import numpy as np
 
 from harness.board.job import Job, Span, make_job
 from harness.board.link import Status
-from harness.board.places import WAIT_SECONDS, open_port
-from harness.board.port import as_text
+from harness.board.places import WAIT_SECONDS, open_port, platform_at
+from harness.board.port import LATENCY_SECONDS, as_text
 from harness.board.session import Crashed, Session
 from harness.calling.plan import Plan
 from harness.calling.values import Array, is_finite
 from harness.errors import Fault, HarnessError
-from harness.firmware.boards import Platform, platform_named
+from harness.firmware.boards import Platform
 from harness.firmware.image import Image, Symbol
 from harness.target import Costs, Setup, Target
 
@@ -25,7 +25,6 @@ _OWN_PREFIXES = ("mcu_agent_", "mcu_port_")
 class _State:
     """The line is too slow to save memory, so a state is the calls that led to it, which are made again."""
 
-    owner: object
     parent: "_State | None" = None
     call: tuple[Plan, Array] | None = None
 
@@ -54,8 +53,7 @@ class Board(Target):
         image = Image(elf)
         if image.address_of("mcu_agent_buffer") is None:
             raise HarnessError(f"{image.path} does not include the agent; build it for a board, or add mcu_agent.c")
-        named = Platform() if board is None else platform_named(board)
-        platform = Platform(named.core, str(port), named.folder)
+        platform = platform_at(board, port)
         self._port = open_port(platform, image, baud, bench, wait)
         try:
             self._session = Session(self._port, image, timeout, paint_bytes)
@@ -65,13 +63,14 @@ class Board(Target):
         unit = "instructions" if self._port.ticks_per_instruction else "cycles"
         self._clock_hz = platform.folder.clock_hz if platform.folder else 16e6
         self._timeout = timeout
-        costs = Costs(1 / self._clock_hz, self._port.seconds_for(1), 0.016)
+        costs = Costs(1 / self._clock_hz, self._port.seconds_for(1), LATENCY_SECONDS)
         super().__init__(image, str(platform), self._port.cycle_source, {unit}, costs)
         self.core = platform.core or image.family()
-        self._present = self._reset_point = _State(object())
+        self._present = _State()
         self._loaded: _State | None = self._present  # what the board itself is in; None if unknown
         self._scratched_by: Setup | None = None  # a model that may have left scratch data, which only it may see
         self._job: tuple[object, Job] | None = None  # what its workspace holds, ready for another row
+        self.mark()
 
     @property
     def output(self) -> str:
@@ -92,9 +91,7 @@ class Board(Target):
     def _save(self) -> _State:
         return self._present
 
-    def _load(self, state: object) -> None:
-        if not (isinstance(state, _State) and state.owner is self._present.owner):
-            raise HarnessError(f"expected a state from this target's mark(), got {state!r:.60}")
+    def _load(self, state: _State) -> None:
         self._present = state  # the board follows when it is next used
 
     def _run(self, plan: Plan, rows: Array, setup: Setup | None, *, stream: bool) -> Array:
@@ -105,9 +102,8 @@ class Board(Target):
             if setup is None:
                 self._restore(self._present)
                 results = self._batch(plan, rows, None, True)
-                self._present = self._loaded = _State(self._present.owner, self._present, (plan, rows))
+                self._present = self._loaded = _State(self._present, (plan, rows))
                 return results
-            assert isinstance(setup.start, _State)
             self._restore(setup.start)
             results = self._batch(plan, rows, setup, stream)
             self._loaded = None if stream else setup.start
@@ -152,7 +148,6 @@ class Board(Target):
         return np.concatenate(parts)
 
     def _singly(self, plan: Plan, rows: Array, start: int, setup: Setup) -> Array:
-        assert isinstance(setup.start, _State)
         self._restore(setup.start)
         parts = []
         for row in range(start, len(rows)):
@@ -206,7 +201,6 @@ class Board(Target):
         return fault
 
     def _name_changes(self, plan: Plan, setup: Setup) -> HarnessError:
-        assert isinstance(setup.start, _State)
         variables = [symbol for symbol in self.image.variables() if not self._is_ours(symbol)]
         spans = list(map(self._span, variables))
         try:

@@ -1,15 +1,14 @@
 """The text of firmware that has no agent."""
 
-import contextlib
 import os
 import re
 import threading
 from typing import Self
 
-from harness.board.places import WAIT_SECONDS, open_port
+from harness.board.places import WAIT_SECONDS, open_port, platform_at
 from harness.board.port import PortLost, as_text
 from harness.errors import HarnessError
-from harness.firmware.boards import Platform, platform_named
+from harness.firmware.boards import Platform
 from harness.firmware.image import Image
 
 _MOST_BYTES = 16 << 20
@@ -31,8 +30,7 @@ class Console:
         bench: str | os.PathLike[str] = "bench.toml",
         wait: float = WAIT_SECONDS,
     ) -> None:
-        named = Platform() if board is None else platform_named(board)
-        platform, image = Platform(named.core, str(port), named.folder), None if elf is None else Image(elf)
+        platform, image = platform_at(board, port), None if elf is None else Image(elf)
         self.name = str(platform)
         self.port = open_port(platform, image, baud, bench, wait)
         try:
@@ -88,12 +86,11 @@ class Console:
 
     def _read(self) -> None:
         while not (self._closing or self._lost):
-            with contextlib.ExitStack() as stack:
-                try:
-                    data = self.port.read(1)
-                except PortLost as error:
-                    data, self._lost = b"", error
-                stack.enter_context(self._news)
+            try:
+                data = self.port.read(1)
+            except PortLost as error:
+                data, self._lost = b"", error
+            with self._news:
                 self._received += data
                 if len(self._received) > _MOST_BYTES:
                     del self._received[: _MOST_BYTES // 2]

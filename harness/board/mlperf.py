@@ -6,6 +6,7 @@ import secrets
 import numpy as np
 
 from harness.board.console import Console
+from harness.board.port import LATENCY_SECONDS
 from harness.calling.values import Array, Input, Output
 from harness.errors import HarnessError
 from harness.target import Costs, Device, Model, Results
@@ -21,7 +22,7 @@ class MLPerfTiny(Model):
         self._console, self._timeout = console, timeout
         self._synchronise()
         named = re.search(r"m-model-\[(\w+)\]", self._command("profile"))
-        costs = Costs(0, console.port.seconds_for(2.5) + 0.016 / _BYTES_PER_COMMAND, 0.05)
+        costs = Costs(0, console.port.seconds_for(2.5) + LATENCY_SECONDS / _BYTES_PER_COMMAND, 0.05)
         device = Device("MLPerf Tiny firmware", console.name, "unknown, as MLPerf Tiny reports none", set(), costs)
         super().__init__(
             device, named[1] if named else "model", {"input": input}, {"results": Output(np.float32, outputs)}

@@ -13,6 +13,8 @@ import serial
 
 from harness.errors import HarnessError
 
+LATENCY_SECONDS = 0.016  # of a round trip through a USB serial adapter, nominally
+
 _MOST_TEXT_BYTES = 1 << 20
 _STALLED_SECONDS = 10
 

@@ -32,8 +32,7 @@ class Crashed(Exception):
 def greet(entry: BenchBoard) -> str | None:
     """Why a bench board does not answer, or None if it does. It is neither reset nor flashed."""
     try:
-        folder = platform_named(entry.board, entry.folder).folder
-        with contextlib.closing(claim([entry], folder.baud if folder else 115_200, 0)) as port:
+        with contextlib.closing(claim([entry], platform_named(entry.board, entry.folder).baud, 0)) as port:
             Link(port).hello(3, reset=False)
     except Silent:
         return "no agent answers; it has hung, holds other firmware or uses another baud rate"

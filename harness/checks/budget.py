@@ -9,7 +9,7 @@ import numpy as np
 from harness.calling.values import Array, is_finite
 from harness.checks.failure import show
 from harness.checks.run import run_check
-from harness.checks.trial import Batch, Lines, Summary, Verdict
+from harness.checks.trial import Batch, Lines, Summary, Verdict, check_model
 from harness.errors import HarnessError
 from harness.target import Model, Results
 
@@ -44,7 +44,8 @@ def find_slowest(model: Model, **options: Any) -> Summary:
 
 
 def _require(model: Model, unit: str | None) -> None:
-    if isinstance(model, Model) and (model.target.unit is None or unit not in (None, model.target.unit)):
+    check_model(model)
+    if model.target.unit is None or unit not in (None, model.target.unit):
         raise HarnessError(
             f"cycles on {model.target.name} are {model.target.cycle_source}; "
             "check this budget on another target, and mark the test mcu_needs('cycles')"

@@ -6,14 +6,13 @@ from typing import Any
 import numpy as np
 
 from harness.calling.values import Array
-from harness.checks.trial import Batch
+from harness.checks.trial import Batch, check_model
 from harness.errors import HarnessError
 from harness.target import Model
 
 
 def check_comparable(model: Model, reference: object) -> None:
-    if not isinstance(model, Model):
-        raise HarnessError(f"expected a model from mcu.model(...), got {model!r:.60}")
+    check_model(model)
     if not model.outputs:
         raise HarnessError(f"{model.name} returns nothing and has no Output; give the model an Output to compare")
     if not callable(reference):

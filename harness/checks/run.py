@@ -37,8 +37,6 @@ def run_check(
     examples: int | None = None,
     effort: float = 1,
 ) -> Summary:
-    if not isinstance(model, Model):
-        raise HarnessError(f"expected a model from mcu.model(...), got {model!r:.60}")
     for name, value, least in (("seed", seed, 0), ("examples", examples, 1)):
         if value is not None and not (isinstance(value, numbers.Integral) and value >= least):
             raise HarnessError(f"{name} must be a whole number of at least {least}, got {value!r}")

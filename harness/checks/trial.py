@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from harness.calling.values import Array
-from harness.errors import Fault
+from harness.errors import Fault, HarnessError
 from harness.target import Model, Results, Tally
 
 Batch = tuple[Array, ...]  # one array per Input, with equally many rows
@@ -16,6 +16,11 @@ Lines = list[tuple[str, str]]
 
 _CHUNK_ROWS, _CHUNK_BYTES, _CHUNK_SECONDS = 1 << 16, 8 << 20, 0.25
 _SECONDS_PER_VALUE = 4e-8  # to make it, and to compare it
+
+
+def check_model(model: object) -> None:
+    if not isinstance(model, Model):
+        raise HarnessError(f"expected a model from mcu.model(...), got {model!r:.60}")
 
 
 class Found(Exception):

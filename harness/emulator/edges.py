@@ -142,8 +142,6 @@ class Edges:
         for instruction in block:
             if reason := self._timing.refusal(instruction):
                 raise Stopped(f"the core refuses the instruction `{instruction.text}`: {reason}", instruction.address)
-            if instruction.name == "wfe" and not instruction.in_it:
-                raise Stopped("hang: `wfe` waits for an event, and none comes in the emulator", instruction.address)
         end = block[-1].end if block else address
         if not self._memory.holds_code(address + size - 1):
             raise Stopped("the code runs on into empty flash", block[-1].address if block else None)

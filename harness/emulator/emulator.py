@@ -32,7 +32,6 @@ _MAX_PROGRAMS = 64
 
 @dataclass(frozen=True, eq=False)
 class _State:
-    owner: object
     ram: Array
     registers: Any
 
@@ -64,7 +63,6 @@ class Emulator(Target):
         self.core = chosen.name
         self._engine: Engine = Engine(image, chosen, memory_map(image, flash, ram), int(max_cycles))
         self._programs: dict[tuple[Plan, bytes], Program] = {}
-        self._identity: object = object()
         self._state: _State | None = None  # a saved state that equals the present one, if there is any
         self._stack_pointer: int = self._engine.memory.layout.stack_top
         self._start_up(boot)
@@ -138,7 +136,6 @@ class Emulator(Target):
             if setup is None:
                 return self._execute(plan, rows)
             start, constants = setup.start, setup.constants
-            assert isinstance(start, _State)
             present = self._save()
             self._load(start)
             results = self._execute(plan, rows, constants, None if stream else start.registers)
@@ -172,12 +169,10 @@ class Emulator(Target):
 
     def _save(self) -> _State:
         if self._state is None:
-            self._state = _State(self._identity, self._engine.memory.ram.copy(), self._engine.uc.context_save())
+            self._state = _State(self._engine.memory.ram.copy(), self._engine.uc.context_save())
         return self._state
 
-    def _load(self, state: object) -> None:
-        if not (isinstance(state, _State) and state.owner is self._identity):
-            raise HarnessError(f"expected a state from this target's mark(), got {state!r:.60}")
+    def _load(self, state: _State) -> None:
         if state is not self._state:
             self._state = None
             self._engine.memory.ram[:] = state.ram

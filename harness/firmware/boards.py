@@ -44,6 +44,10 @@ class Platform:
         return self.folder.path.name if self.folder else self.core
 
     @property
+    def baud(self) -> int:
+        return self.folder.baud if self.folder else BoardFolder.baud
+
+    @property
     def is_attached(self) -> bool:
         return self.where not in ("emulator", *STAND_INS)
 
