@@ -71,6 +71,7 @@ def test_samples_are_cut_into_windows(csv):
         ("1,2,3,4", FLOATS, "4 columns.*columns="),
         ("1\n2\n3\n4", FLOATS, "no multiple"),
         ("a,b,c\n", FLOATS, "no numbers"),
+        ("rate;100\na;b\n", FLOATS, "no numbers below its headings"),
     ],
 )
 def test_csv_that_is_unclear_or_wrong(csv, text, spec, message):

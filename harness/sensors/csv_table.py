@@ -82,7 +82,9 @@ def _data(lines: list[Line], path: Path, columns: Sequence[str | int] | None, sp
     # A title may hold numbers too, so the data start below the last line of headings that comes before most of them.
     above = [i for i, (_, cells) in enumerate(lines[: len(lines) - widths.count(width) + 1]) if _is_headings(cells)]
     headings = [lines[i][1] for i in above if len(lines[i][1]) >= width]
-    first = next(i for i, (_, cells) in enumerate(lines) if _starts_data(cells, width, lines[i + 1 : i + 9], headings))
+    starts = (i for i, (_, cells) in enumerate(lines) if _starts_data(cells, width, lines[i + 1 : i + 9], headings))
+    if (first := next(starts, None)) is None:
+        raise HarnessError(f"{path} holds no numbers below its headings")
     if width == 1 and first > 1 and lines[first - 2][0] + 1 == lines[first - 1][0]:
         first -= bool(re.search(r"(?<!\w)\d", lines[first - 1][1][0]))  # "12 mV" is a bad value, not a second heading
     named = [cells for _, cells in lines[:first]]
