@@ -89,3 +89,32 @@ def test_new_connection_does_not_inherit_state(elf):
         for _ in range(2):
             with harness.Board(elf, relay.url) as board:
                 assert board.call("add", 1).value == 101
+
+
+def test_image_that_is_replaced_between_tests_is_refused(compile_text):
+    old, new = (compile_text(f"int weight = {n}; int f(void) {{ return weight; }}", "microbit") for n in (1, 2))
+    with Relay(old) as relay, harness.Board(old, relay.url) as board:
+        assert board.call("f").value == 1
+        relay.board._elf.write_bytes(new.read_bytes())
+        relay.reset_board()
+        board.reset()
+        with pytest.raises(HarnessError, match="flash that"):
+            board.call("f")
+
+
+def test_reset_in_a_batch_fails_though_no_row_repeats_it(elf):
+    with Relay(elf) as relay, harness.Board(elf, relay.url, timeout=30) as board:
+        model, frames = board.model("get", Input(np.uint8)), []
+        model.run([0])
+        send = board._frame
+
+        def reset_before_the_second_frame(job, rows):
+            frames.append(len(rows))
+            if len(frames) == 2:
+                relay.reset_board()
+            return send(job, rows)
+
+        board._frame = reset_before_the_second_frame
+        with pytest.raises(Fault, match="board reset during the call"):
+            model.run([0, 1, 2, 3])
+        assert frames == [1, 3, 1, 1, 1]

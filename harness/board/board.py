@@ -136,25 +136,29 @@ class Board(Target):
                 parts.append(self._frame(job, frame))
             except Crashed as crashed:
                 self._loaded = None
-                if crashed.reply is None or crashed.reply.status == Status.NOT_CONNECTED:
-                    if len(frame) > 1 and setup and not stream:  # which row it was is unknown, so take them singly
-                        return np.concatenate([*parts, self._singly(plan, rows, done, setup)])
-                    row = len(frame) - 1
-                else:
-                    row = min(crashed.reply.row, len(frame) - 1)
-                raise self._explain(crashed, plan, setup, done + row) from None
+                if crashed.reply and crashed.reply.status != Status.NOT_CONNECTED:
+                    raise self._explain(crashed, plan, setup, done + min(crashed.reply.row, len(frame) - 1)) from None
+                error = self._explain(crashed, plan, setup, done + len(frame) - 1)
+                if len(frame) == 1 or setup is None or stream:
+                    raise error from None
+                # Which row it was is unknown, so take them singly. If none fails again, the failure still
+                # stands, unless the frame was silent because it held more work than was planned.
+                parts.append(self._singly(plan, frame, done, setup))
+                if crashed.reply or (parts[-1]["cycles"] + job.checksum_cycles).sum() <= _FRAME_CYCLES:
+                    raise error from None
             done += len(frame)
-            size = min(job.most_rows, max(_FRAME_CYCLES // int(parts[-1]["cycles"].max()), 1))
+            row_cycles = int(parts[-1]["cycles"].max()) + job.checksum_cycles
+            size = min(job.most_rows, max(_FRAME_CYCLES // row_cycles, 1))
         return np.concatenate(parts)
 
-    def _singly(self, plan: Plan, rows: Array, start: int, setup: Setup) -> Array:
+    def _singly(self, plan: Plan, frame: Array, first_row: int, setup: Setup) -> Array:
         self._restore(setup.start)
         parts = []
-        for row in range(start, len(rows)):
+        for row in range(len(frame)):
             try:
-                parts.append(self._batch(plan, rows[row : row + 1], setup, False))
+                parts.append(self._batch(plan, frame[row : row + 1], setup, False))
             except Fault as fault:
-                fault.row = row
+                fault.row = first_row + row
                 raise
         return np.concatenate(parts)
 

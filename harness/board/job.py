@@ -91,6 +91,11 @@ class Job:
     result_bytes: int = 0
     most_rows: int = 1
 
+    @property
+    def checksum_cycles(self) -> int:
+        """Roughly what watching the firmware's variables adds to each row."""
+        return 30 * sum(step.size for step in self.steps if step.kind is Kind.WATCH)
+
     def writes(self, rows: Array) -> list[tuple[int, bytes]]:
         return [(address, rows[:, start:end].tobytes()) for address, start, end in self.inputs]
 

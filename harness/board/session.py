@@ -128,8 +128,7 @@ class Session:
                     f"no agent answers on {self.port.name} at {self.port.baud} baud; flash {self._image.path}, "
                     f"or if the board has hung, give it a reset command in the bench file{heard}"
                 ) from None
-        if not (self._overheads and self._answers):  # at first, and after a hang, which may have written to flash
-            self._check_image(agent)
+        self._check_image(agent)  # every time: a crash or another tool may have changed the flash
         self._agent, self._answers = agent, True
 
     def _check_image(self, agent: Agent) -> None:
