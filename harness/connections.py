@@ -47,7 +47,7 @@ class Connections:
 
     def _connect(self, firmware: Path, platform: Platform, options: dict[str, Any]) -> Target:
         if platform.where == "emulator":
-            core = {"core": platform.core} if platform.core else {}
+            core = {"core": platform} if platform.core else {}
             return harness.Emulator(firmware, **_options_for(harness.Emulator, options | core))
         self.close(boards_only=True)  # a run that held one board while it waited for another could deadlock
         chosen = _options_for(harness.Board, {"bench": self._bench, **options})

@@ -65,7 +65,7 @@ class Board(Target):
         self._timeout = timeout
         costs = Costs(1 / self._clock_hz, self._port.seconds_for(1), LATENCY_SECONDS)
         super().__init__(image, str(platform), self._port.cycle_source, {unit}, costs)
-        self.core = platform.core or image.family()
+        self.core = platform.core or image.architecture.family()
         self._present = _State()
         self._loaded: _State | None = self._present  # what the board itself is in; None if unknown
         self._scratched_by: Setup | None = None  # a model that may have left scratch data, which only it may see

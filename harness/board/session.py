@@ -162,7 +162,7 @@ class Session:
         at = space.after(2)
         steps = [Step(Kind.CALL), Step(Kind.SCATTER, at, space.ticks, 12, 12)]
         # The yardstick is a move and a return; on AVR, two moves and a return.
-        known = 6 if image.is_avr else 4 if image.family() == "cortex-m0" else 3
+        known = 6 if image.is_avr else 4 if image.architecture.family() == "cortex-m0" else 3
         known = 2 if self.port.ticks_per_instruction else known
         for returns_float in (True, False):
             job = space.pack(steps, self._agent.yardstick, returns_float)

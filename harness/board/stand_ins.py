@@ -48,7 +48,7 @@ class StandIn(Port):
         if platform.where == "virtual":
             if image.address_of("mcu_port_write") is None or not image.vectors:
                 raise HarnessError(f"{image.path.name} has no start-up code and port; build it for a board")
-            core = platform.core or image.core().name
+            core = platform.core or image.architecture.core().name
             self.cycle_source = f"modelled for {core} at zero wait states, on a virtual board"
             return [sys.executable, "-m", "harness.board.virtual", "{elf}", "{fd}", core]
         qemu = platform.folder and platform.folder.qemu

@@ -23,7 +23,8 @@ from harness.emulator.records import (
     Check,
     edge_slot,
 )
-from harness.timing import Timing
+from harness.firmware.cores import Core
+from harness.timing import timing_for
 from harness.timing.thumb import Instruction, decode
 
 Block = tuple[Instruction, ...]
@@ -41,8 +42,8 @@ class Stopped(Exception):
 
 
 class Edges:
-    def __init__(self, timing: Timing, memory: Memory, machine: Any) -> None:
-        self._timing = timing
+    def __init__(self, core: Core, memory: Memory, machine: Any) -> None:
+        self._timing = timing_for(core)
         self._memory = memory
         self._machine = machine
         self.hooked: dict[int, dict[Check, Probe]] = defaultdict(dict)
@@ -58,6 +59,7 @@ class Edges:
         self.traps_unaligned = self._wants_alignment()
         self._ram_code: dict[int, Array] = {}
         self._probes: dict[tuple[int, int], Array] = {}  # the table holds only their addresses
+        self.charges: dict[tuple[int, int], list[tuple[int, int]]] = {}  # each edge's fixed cycles, by instruction
         self._allocate(1 << 10)
 
     def forget_counts(self) -> None:
@@ -91,7 +93,8 @@ class Edges:
             before = ()
         last = before[-1] if before else None
 
-        cycles, early = 0, []
+        charges = self.charges[previous, key] = []
+        early = []
         hooked: list[tuple[int, Probe]] = []
         if key in self._ram_code:
             code, host = self._ram_code[key], self._memory.host_address(address)
@@ -99,18 +102,18 @@ class Edges:
         if last and last.is_branch:
             refill = self._timing.refill(before[-2] if len(before) > 1 else None, last, block[0])
             if address != last.end or (last.condition is None and not last.name.startswith("cb")):
-                cycles += refill
+                charges.append((last.address, refill))
             elif last.name == "b" and last.condition is not None and (last.immediate or 0) & 0xFFFF_FFFF == address:
                 # Taken or not, it arrives here. Only the flags can tell.
                 holds = _CONDITIONS[last.condition >> 1] ^ (0xFFFF if last.condition & 1 else 0)
                 early.append(Probe(Check.CONDITION_CYCLES, last.address, offset=refill, value=holds))
         if returning:
-            self._put(previous, key, cycles, 0, [*early, Probe(Check.NEXT_ROW, address)])
+            self._put(previous, key, sum(cycles for _, cycles in charges), 0, [*early, Probe(Check.NEXT_ROW, address)])
             return
 
         for instruction, cost in zip(block, self._timing.cycles(last, block), strict=True):
             site = instruction.address
-            cycles += 1 if instruction.in_it else cost  # skipped, it costs 1
+            charges.append((site, 1 if instruction.in_it else cost))  # skipped, it costs 1
             if instruction.in_it and cost > 1:
                 hooked.append((site, Probe(Check.CYCLES, site, value=cost - 1)))
             if rule := self._timing.operand_cost(instruction):
@@ -126,7 +129,7 @@ class Edges:
             early.append(Probe(Check.YIELD, address, value=block[-1].end))
 
         more_early, more_hooked = memory_probes(block, self._literal, self.traps_unaligned)
-        self._put(previous, key, cycles, len(block), early + more_early)
+        self._put(previous, key, sum(cycles for _, cycles in charges), len(block), early + more_early)
         for site, probe in hooked + more_hooked:
             if site not in self.hooked:
                 add_hook(site)

@@ -18,7 +18,7 @@ from harness.emulator.memory_map import memory_map
 from harness.emulator.program import Program, make_program
 from harness.emulator.records import CPACR, FPU_ACCESS, PAGE, READ, WRITE, Stop
 from harness.errors import Fault, HarnessError
-from harness.firmware.cores import core_named
+from harness.firmware.boards import Platform, core_at, platform_named
 from harness.firmware.image import Function, Image
 from harness.target import Costs, Setup, Target
 
@@ -47,7 +47,7 @@ class Emulator(Target):
         self,
         elf: str | os.PathLike[str],
         *,
-        core: str | None = None,
+        core: str | Platform | None = None,
         flash: Regions | None = None,
         ram: Regions | None = None,
         max_cycles: int = 1_000_000_000,
@@ -56,10 +56,11 @@ class Emulator(Target):
         if not (isinstance(max_cycles, numbers.Real) and 1 <= max_cycles <= 2**60):
             raise HarnessError(f"max_cycles is a positive number of cycles up to 2**60, got {max_cycles!r}")
         image = Image(elf)
-        image.check_emulable()
-        chosen = image.core() if core is None else core_named(core)
-        source = f"modelled for {chosen.name} at zero wait states"
-        super().__init__(image, f"{chosen.name}@emulator", source, {"cycles", "instructions", "emulator"}, Costs())
+        image.architecture.check_emulable()
+        chosen = image.architecture.core() if core is None else core_at(core)
+        name = f"{chosen.name if core is None else platform_named(core).name}@emulator"
+        has = {"instructions", "emulator"} | ({"cycles"} if chosen.is_modelled else set())
+        super().__init__(image, name, chosen.cycle_source, has, Costs())
         self.core = chosen.name
         self._engine: Engine = Engine(image, chosen, memory_map(image, flash, ram), int(max_cycles))
         self._programs: dict[tuple[Plan, bytes], Program] = {}

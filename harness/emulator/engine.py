@@ -19,13 +19,14 @@ from harness.emulator.records import MACHINE, MOVE, NOWHERE, TAILS, Stop
 from harness.errors import HarnessError
 from harness.firmware.cores import Core
 from harness.firmware.image import Image
-from harness.timing import timing_for
 
 _MODELS = {
     "cortex-m0": arm_const.UC_CPU_ARM_CORTEX_M0,
     "cortex-m0plus": arm_const.UC_CPU_ARM_CORTEX_M0,
     "cortex-m3": arm_const.UC_CPU_ARM_CORTEX_M3,
     "cortex-m4": arm_const.UC_CPU_ARM_CORTEX_M4,
+    "cortex-m7": arm_const.UC_CPU_ARM_CORTEX_M7,
+    "cortex-m33": arm_const.UC_CPU_ARM_CORTEX_M33,
 }
 _SLICE_CYCLES = 4_000_000  # between returns to Python, which is where Ctrl-C is seen
 _TRANSLATION_BYTES = 64 << 20  # Unicorn's own choice reserves 1 GiB for every engine
@@ -38,7 +39,7 @@ class Engine:
         self.machine["address"] = self._data = self._record.ctypes.data
         self.machine["max_cycles"] = max_cycles
         self.memory = Memory(layout, image, self.machine)
-        self.edges = Edges(timing_for(core), self.memory, self.machine)
+        self.edges = Edges(core, self.memory, self.machine)
         self._program: Program | None = None
         self._code_hooks: dict[int, ctypes.c_size_t] = {}
 

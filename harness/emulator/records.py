@@ -8,7 +8,7 @@ PAGE_BITS = 10  # Unicorn's page size on Cortex-M
 PAGE = 1 << PAGE_BITS
 
 # The low bits of a page table entry. The rest is the page's offset in the arena.
-READ, WRITE, EXECUTE, TAIL = 1, 2, 4, 8
+READ, WRITE, EXECUTE, TAIL, DEVICE = 1, 2, 4, 8, 16
 TAILS = 0x8000_0000  # Unicorn sees the arena twice: as memory at 0, and as a device here
 
 # System control block (Armv7-M Architecture Reference Manual, DDI 0403E, B3.2.2).
@@ -85,6 +85,7 @@ MACHINE = _record(
     "previous cycles instructions limit edges edge_mask "  # all that a plain block needs
     "pause_at max_cycles row_cycles entry_sp lowest_sp stack_floor yield_at new_branches "
     "stop site detail "  # a Stop, the instruction at fault, and an address or block that goes with it
+    "accessor "  # the instruction that last reached for a peripheral
     "scene "  # a Unicorn context for the registers at a BAD_TAIL
     "row rows inputs input_bytes results result_bytes "
     "moves moves_after moves_end context "  # with a context, every row is undone

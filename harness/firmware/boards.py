@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.errors import HarnessError
-from harness.firmware.cores import CORES, core_named
+from harness.firmware.cores import CORES, Core, core_named
 
 _PACKAGE = Path(__file__).parents[1]
 TARGETS = _PACKAGE / "targets" if (_PACKAGE / "targets").is_dir() else _PACKAGE.parent / "targets"  # wheel, checkout
@@ -69,6 +69,11 @@ def platform_named(text: "str | Platform", base: Path | None = None) -> Platform
         raise HarnessError(f"{name!r} is no core, board or board folder; choose one of {', '.join(known)}")
     folder = _read_folder(path.resolve())
     return Platform(folder.core, where or "emulator", folder)
+
+
+def core_at(board: "str | Platform") -> Core:
+    """The core that the emulator runs for a bare core or a board."""
+    return core_named(str(platform_named(board).core))
 
 
 def read_toml(path: Path) -> dict[str, Any]:

@@ -12,6 +12,15 @@ class Core:
     fpu: bool = False
     multiply_cycles: int = 1
 
+    @property
+    def is_modelled(self) -> bool:
+        """If not, only its instructions are counted."""
+        return True
+
+    @property
+    def cycle_source(self) -> str:
+        return f"modelled for {self.name} at zero wait states"
+
 
 CORES = {
     core.name: core

@@ -1,6 +1,5 @@
 """Function signatures and source lines from DWARF."""
 
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -66,12 +65,6 @@ class DebugInfo:
         self._path = path
         self._subprograms: dict[int, dict[int, list[Any]]] = {}
         self._lines: dict[int, tuple[str, int] | None] = {}
-
-    def mcpu_flags(self) -> set[str]:
-        """GCC records its -mcpu here; the ELF's attributes name only the architecture."""
-        with reading(self._path):
-            strings = self._elf.get_section_by_name(".debug_str")
-            return {name.decode() for name in re.findall(rb"-mcpu=([\w.+-]+)", strings.data() if strings else b"")}
 
     def signature(self, name: str, address: int) -> Signature | None:
         with reading(self._path):

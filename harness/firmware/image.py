@@ -10,27 +10,17 @@ from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from elftools.elf.constants import SH_FLAGS
 from elftools.elf.elffile import ELFFile
 
 from harness.errors import Fault, HarnessError
-from harness.firmware.cores import CORES, Core
+from harness.firmware.architecture import Architecture
 from harness.firmware.dwarf import DebugInfo, Signature, reading
 
 MAX_FILE_BYTES = 512 << 20
 AVR_RAM, _AVR_EEPROM = 0x80_0000, 0x81_0000  # where avr-gcc puts them among its addresses
 
-# Tag_CPU_arch in Arm's "Addenda to the ABI" (ABI-addenda32), and the cores of each. The first is the slowest.
-_FAMILIES = {
-    10: ["cortex-m3"],
-    11: ["cortex-m0", "cortex-m0plus"],
-    12: ["cortex-m0", "cortex-m0plus"],
-    13: ["cortex-m4"],
-}
-_ARMV7, _ARMV7EM, _FPV5 = 10, 13, (7, 8)
-_EF_ARM_ABI_FLOAT_HARD = 0x400
 _CONSTRUCTOR_TYPES = ("SHT_PREINIT_ARRAY", "SHT_INIT_ARRAY")
 _STT_OBJECT, _STT_FUNC = 1, 2
 
@@ -74,13 +64,12 @@ class Image:
         self.sha256 = hashlib.sha256(contents).hexdigest()
         with reading(self.path):
             self._elf = ELFFile(io.BytesIO(contents))
-            self.is_avr = bool(self._elf["e_machine"] == "EM_AVR")
+            self.architecture = Architecture(self._elf, self.path)
+            self.is_avr, self.abi = self.architecture.is_avr, self.architecture.abi
             self._check_header(len(contents))
-            self._attributes = self._read_attributes()
             self.sections = self._read_sections()
             self.symbols = self._read_symbols()
         self.debug = DebugInfo(self._elf, self.path, any(s.is_code and s.size and not s.address for s in self.symbols))
-        self.abi = "avr" if self.is_avr else "aapcs-vfp" if self._elf["e_flags"] & _EF_ARM_ABI_FLOAT_HARD else "aapcs"
         self.word_bytes = 2 if self.is_avr else 4
         self.flash_bytes = sum(len(section.data) for section in self.sections)
         self.ram_bytes = sum(section.size for section in self.sections if section.in_ram)
@@ -88,27 +77,6 @@ class Image:
         for symbol in self.symbols:
             self._named[symbol.name].append(symbol)
         self._functions: dict[str, Function] = {}
-
-    def core(self) -> Core:
-        """The core that the image was built for; where it names only an architecture, that one's slowest core."""
-        self.check_emulable()
-        architecture = self._attributes.get("TAG_CPU_ARCH")
-        named = {str(self._attributes.get("TAG_CPU_NAME")).lower(), *self.debug.mcpu_flags()}
-        fpv5 = self._attributes.get("TAG_FP_ARCH") in _FPV5
-        if architecture == _ARMV7EM and (fpv5 or any(name.startswith("cortex-m7") for name in named)):
-            raise HarnessError(f"{self.path} is built for Cortex-M7, which has no cycle model; build it for cortex-m4")
-        if architecture is None:
-            raise HarnessError(f"{self.path} does not say which core it is for; pass core=, one of {', '.join(CORES)}")
-        families = _FAMILIES[architecture]
-        cores = [core for core in CORES.values() if core.name in named and core.family in families]
-        return min(cores, key=lambda c: (-c.multiply_cycles, families.index(c.family)), default=CORES[families[0]])
-
-    def family(self) -> str | None:
-        """The family of `core()`, or None for one that has no cycle model. A board needs none."""
-        try:
-            return self.core().family
-        except HarnessError:
-            return None
 
     def variables(self, name: str | None = None) -> list[Symbol]:
         """Those in RAM, or those called `name`. Compilers add a dot and a word to the name of a function's static."""
@@ -208,12 +176,6 @@ class Image:
 
     def _check_header(self, file_bytes: int) -> None:
         elf = self._elf
-        if elf["e_machine"] not in ("EM_ARM", "EM_AVR") or elf.elfclass != 32 or not elf.little_endian:
-            order = "" if elf.little_endian else "big-endian "
-            raise HarnessError(
-                f"{self.path} is built for {order}{elf.get_machine_arch()}; "
-                "expected little-endian Arm Cortex-M or AVR, so pass the cross-compiled firmware"
-            )
         if elf["e_type"] != "ET_EXEC":
             raise HarnessError(f"{self.path} is an object file or library; pass the linked firmware")
         needed = elf["e_shoff"] + elf["e_shnum"] * elf["e_shentsize"]
@@ -223,28 +185,6 @@ class Image:
         if needed > file_bytes:
             raise HarnessError(
                 f"{self.path} is cut short: {file_bytes:,} bytes of at least {needed:,}; copy or build it again"
-            )
-
-    def _read_attributes(self) -> dict[str, Any]:
-        return {
-            attribute.tag: attribute.value
-            for section in self._elf.iter_sections("SHT_ARM_ATTRIBUTES")
-            for vendor in section.iter_subsections("aeabi")
-            for scope in vendor.iter_subsubsections()
-            for attribute in scope.iter_attributes()
-        }
-
-    def check_emulable(self) -> None:
-        if self.is_avr:
-            raise HarnessError(
-                f"{self.path} is built for AVR, which the emulator cannot run; use BOARD@simavr or a board"
-            )
-        architecture = self._attributes.get("TAG_CPU_ARCH")
-        microcontroller = architecture != _ARMV7 or self._attributes.get("TAG_CPU_ARCH_PROFILE") == ord("M")
-        if architecture is not None and not (architecture in _FAMILIES and microcontroller):
-            name = self._attributes.get("TAG_CPU_NAME", architecture)
-            raise HarnessError(
-                f"{self.path} is built for Arm {name}, which has no cycle model; build it for Cortex-M0, M0+, M3 or M4"
             )
 
     def _read_sections(self) -> list[Section]:
