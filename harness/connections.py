@@ -2,35 +2,48 @@
 
 import inspect
 import os
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
 import harness
+from harness.board.places import WAIT_SECONDS, gathering
 from harness.errors import HarnessError
 from harness.firmware.boards import Platform
 from harness.firmware.image import read_elf
 from harness.target import Target
 
-_MOST_EMULATORS = 8
+_SPARE_EMULATORS = 7  # kept open beside the largest group that a test has asked for
 
 
 class Connections:
     def __init__(self, bench: Path) -> None:
         self._bench = bench
         self._open: dict[object, tuple[Target, object]] = {}  # each with its state after start-up
+        self._largest_group = 0
 
-    def target(self, firmware: Path, platform: Platform, options: dict[str, Any]) -> Target:
+    def targets(self, images: Sequence[Path], platform: Platform, options: dict[str, Any]) -> list[Target]:
+        """A separate target for each image, in its state after start-up."""
         # By contents, so that an image that is rebuilt in place is never mistaken for the old one.
-        key = hash(read_elf(firmware)), os.path.abspath(firmware), platform, repr(options)
-        target, start = self._open.pop(key, (None, None))
-        if target is None or target.closed:
-            target = self._connect(firmware, platform, options)
-            start = target.mark()
-        target.reset(start)
-        self._open[key] = target, start
-        if len(self._open) > _MOST_EMULATORS:
+        files = [(hash(read_elf(image)), os.path.abspath(image)) for image in images]
+        keys: list[object] = [(file, files[:n].count(file), platform, repr(options)) for n, file in enumerate(files)]
+        self._open = {key: entry for key, entry in self._open.items() if not entry[0].closed}
+        complete = all(key in self._open for key in keys)
+        if platform.is_attached:
+            # A run that held one board while it waited for another could deadlock.
+            self.close(boards_only=True, keep=keys if complete else ())
+        elif platform.where != "emulator" and not complete:
+            self.close(boards_only=True, keep=keys)
+        if not complete:
+            self._connect(dict(zip(keys, images, strict=True)), platform, options)
+
+        for key in keys:
+            target, start = self._open[key] = self._open.pop(key)  # the last to be closed
+            target.reset(start)
+        self._largest_group = max(self._largest_group, len(keys))
+        while len(self._open) > self._largest_group + _SPARE_EMULATORS:
             self._open.pop(next(iter(self._open)))[0].close()
-        return target
+        return [self._open[key][0] for key in keys]
 
     def console(self, firmware: Path, platform: Platform, options: dict[str, Any]) -> "harness.Console":
         if platform.where == "emulator":
@@ -39,19 +52,30 @@ class Connections:
         chosen = _options_for(harness.Console, {"bench": self._bench, **options})
         return harness.Console(platform.where, elf=firmware, board=platform, **chosen)
 
-    def close(self, boards_only: bool = False) -> None:
+    def close(self, boards_only: bool = False, keep: Collection[object] = ()) -> None:
         for key, (target, _) in list(self._open.items()):
-            if not (boards_only and "emulator" in target.has):
+            if key not in keep and not (boards_only and "emulator" in target.has):
                 del self._open[key]
                 target.close()
 
-    def _connect(self, firmware: Path, platform: Platform, options: dict[str, Any]) -> Target:
-        if platform.where == "emulator":
-            core = {"core": platform} if platform.core else {}
-            return harness.Emulator(firmware, **_options_for(harness.Emulator, options | core))
-        self.close(boards_only=True)  # a run that held one board while it waited for another could deadlock
-        chosen = _options_for(harness.Board, {"bench": self._bench, **options})
-        return harness.Board(firmware, platform.where, board=platform, **chosen)
+    def _connect(self, images: dict[object, Path], platform: Platform, options: dict[str, Any]) -> None:
+        options = {"bench": self._bench, **options}
+        try:
+            with gathering(platform, len(images), options["bench"], options.get("wait", WAIT_SECONDS)):
+                for key, image in images.items():
+                    if key not in self._open:
+                        target = _new_target(image, platform, options)
+                        self._open[key] = target, target.mark()
+        except BaseException:
+            self.close(boards_only=True)  # part of a group is of no use here, and others may be waiting for it
+            raise
+
+
+def _new_target(image: Path, platform: Platform, options: dict[str, Any]) -> Target:
+    if platform.where == "emulator":
+        core = {"core": platform} if platform.core else {}
+        return harness.Emulator(image, **_options_for(harness.Emulator, options | core))
+    return harness.Board(image, platform.where, board=platform, **_options_for(harness.Board, options))
 
 
 def _options_for(kind: type, options: dict[str, Any]) -> dict[str, Any]:

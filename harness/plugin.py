@@ -177,40 +177,64 @@ def mcu_options() -> dict[str, Any]:
     return {}
 
 
+@pytest.fixture(scope="session")
+def mcu_count() -> int:
+    """How many targets `mcus` holds. Override it at any scope, or parametrize it."""
+    raise HarnessError("`mcus` needs to know how many targets; define a `mcu_count` fixture, or parametrize that name")
+
+
 @pytest.fixture
 def mcu_connect(
     request: pytest.FixtureRequest, board: Platform | str, mcu_options: dict[str, Any]
-) -> Iterator[Callable[[Path], "Target"]]:
-    """Puts an image on this test's target, and gives the target. On a board, that closes the one given before."""
+) -> Iterator[Callable[[Any], Any]]:
+    """Gives a target for an image, or a list of them for a list. On boards, that closes those given before."""
     run, platform = request.config.stash[_RUN], platform_named(board)
     needs = {need for mark in request.node.iter_markers("mcu_needs") for need in mark.args or [None]}
     if unknown := needs - set(_NEEDS):
         raise HarnessError(f"mcu_needs takes one or more of {', '.join(_NEEDS)}; got {unknown.pop()!r}")
     targets: list[Target] = []
 
-    def connect(firmware: Path) -> "Target":
-        targets.append(run.connections.target(firmware, platform, mcu_options))  # first, so an absent board fails
-        run.untested.discard(os.path.realpath(firmware))
-        if missing := needs - targets[-1].has:
-            pytest.skip(f"needs {' and '.join(sorted(missing))}, which {targets[-1].name} is without")
-        return targets[-1]
+    def connect(firmware: Any) -> Any:
+        several = isinstance(firmware, list | tuple)
+        if not (images := firmware if several else [firmware]):
+            raise HarnessError("mcu_connect got an empty list; pass at least one image")
+        group = run.connections.targets(images, platform, mcu_options)  # first, so that an absent board fails
+        targets.extend(target for target in group if target not in targets)
+        run.untested.difference_update(map(os.path.realpath, images))
+        if missing := needs - group[0].has:
+            pytest.skip(f"needs {' and '.join(sorted(missing))}, which {group[0].name} is without")
+        return group if several else group[0]
 
-    request.node.stash[_OUTPUT] = lambda: "".join(target.take_output() for target in targets)
-    yield connect
+    request.node.stash[_OUTPUT] = lambda: _output_of(targets)
+    with pytest.MonkeyPatch.context() as patch:
+        if hasattr(request.function, "hypothesis"):
+            _adapt_given(getattr(request.function, "__func__", request.function), targets, patch)
+        yield connect
     for target in targets:
         run.table.collect(target)
     if hasattr(request.config, "workerinput") and platform.is_attached:
-        run.connections.close(boards_only=True)  # other workers may be waiting for it
+        run.connections.close(boards_only=True)  # other workers may be waiting for them
+
+
+def _output_of(targets: list["Target"]) -> str:
+    texts = [target.take_output() for target in targets]
+    if len(texts) == 1:
+        return texts[0]
+    return "".join(f"[{n}] {line}\n" for n, text in enumerate(texts) for line in text.splitlines())
 
 
 @pytest.fixture
-def mcu(request: pytest.FixtureRequest, firmware: Path, mcu_connect: Callable[[Path], "Target"]) -> Iterator["Target"]:
+def mcu(request: pytest.FixtureRequest, firmware: Path, mcu_connect: Callable[[Path], "Target"]) -> "Target":
     """A target that holds the firmware, reset before every test and every Hypothesis example."""
-    target = mcu_connect(firmware)
-    with pytest.MonkeyPatch.context() as patch:
-        if hasattr(request.function, "hypothesis"):
-            _adapt_given(getattr(request.function, "__func__", request.function), target, patch)
-        yield target
+    return request.getfixturevalue("mcus")[0] if "mcus" in request.fixturenames else mcu_connect(firmware)
+
+
+@pytest.fixture
+def mcus(firmware: Path, mcu_count: int, mcu_connect: Callable[[list[Path]], list["Target"]]) -> list["Target"]:
+    """`mcu_count` separate targets that each hold the firmware, and are reset like `mcu`."""
+    if not hasattr(mcu_count, "__index__") or mcu_count < 1:
+        raise HarnessError(f"mcu_count is a whole number of at least 1, got {mcu_count!r}")
+    return mcu_connect([firmware] * mcu_count)
 
 
 @pytest.fixture
@@ -223,18 +247,19 @@ def console(
         yield opened
 
 
-def _adapt_given(test: Any, target: "Target", patch: pytest.MonkeyPatch) -> None:
+def _adapt_given(test: Any, targets: list["Target"], patch: pytest.MonkeyPatch) -> None:
     """Start every example from the state that the test's fixtures left, and waive the checks that this answers."""
     import hypothesis
 
     inner = test.hypothesis.inner_test
-    starts: list[object] = []
+    # Taken once, at the first example, when every fixture has run.
+    starts = functools.cache(lambda: [(target, target.mark()) for target in targets if not target.closed])
 
     @functools.wraps(inner)
     def from_start(*args: Any, **kwargs: Any) -> Any:
-        if not starts:
-            starts.append(target.mark())
-        target.reset(starts[0])
+        for target, start in starts():
+            if not target.closed:
+                target.reset(start)
         if context.saved:
             context.saved.start_again()
         return inner(*args, **kwargs)

@@ -6,7 +6,7 @@ import os
 import subprocess
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -42,6 +42,15 @@ class BenchBoard:
             raise PortLost(f"{self.name} needs one port with the USB serial number {self.usb_serial}; {seen}")
         return str(found[0])
 
+    def device(self) -> str:
+        """The port, by the one name that all links to it share."""
+        url = self.url()
+        return url if "://" in url else os.path.realpath(url)
+
+    def identity(self) -> str:
+        """What tells this board from others, even while it is unplugged."""
+        return self.usb_serial or self.device()
+
 
 def read_bench(path: Path) -> list[BenchBoard]:
     if not path.is_file():
@@ -67,13 +76,11 @@ class Attached(Port):
         super().__init__(entry.name, entry.baud or baud)
         self._entry = entry
         self._locks = contextlib.ExitStack()
-        url = entry.url()
-        device = url if "://" in url else os.path.realpath(url)
+        device = entry.device()
         # The serial number holds the board while its port is away; the device name is what other users may know.
         try:
             for key in filter(None, [entry.usb_serial, device]):
-                name = f"mcu-harness-{hashlib.sha256(key.encode()).hexdigest()[:20]}.lock"
-                self._locks.enter_context(filelock.FileLock(_lock_folder() / name, 0, mode=0o666, thread_local=False))
+                self._locks.enter_context(_lock(key, 0))
         except BaseException:
             self._locks.close()
             raise
@@ -141,6 +148,26 @@ def claim(entries: Sequence[BenchBoard], baud: int, seconds: float) -> Attached:
         time.sleep(0.1)
 
 
-def _lock_folder() -> Path:
-    """CI jobs often have temporary folders of their own, so $TMPDIR would not do."""
-    return Path(os.environ.get("MCU_HARNESS_LOCKS") or ("/tmp" if os.name == "posix" else tempfile.gettempdir()))
+@contextlib.contextmanager
+def turn_to_gather(entries: Sequence[BenchBoard], seconds: float) -> Iterator[None]:
+    """The right to hold some of these boards while waiting for more. Ask for it while holding none.
+
+    One run has it at a time, and every other gives up its boards before it waits, so none can deadlock.
+    """
+    with contextlib.ExitStack() as locks:
+        try:
+            for identity in sorted({entry.identity() for entry in entries}):
+                locks.enter_context(_lock(f"turn for {identity}", seconds))
+        except filelock.Timeout:
+            names = ", ".join(entry.name for entry in entries)
+            raise PortLost(
+                f"{names} are busy: another test run has waited for them for {seconds:g} s; wait, or end that run"
+            ) from None
+        yield
+
+
+def _lock(key: str, seconds: float) -> filelock.BaseFileLock:
+    # CI jobs often have temporary folders of their own, so $TMPDIR would not do.
+    folder = Path(os.environ.get("MCU_HARNESS_LOCKS") or ("/tmp" if os.name == "posix" else tempfile.gettempdir()))
+    name = f"mcu-harness-{hashlib.sha256(key.encode()).hexdigest()[:20]}.lock"
+    return filelock.FileLock(folder / name, seconds, mode=0o666, thread_local=False)

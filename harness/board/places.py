@@ -2,9 +2,10 @@
 
 import dataclasses
 import os
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
-from harness.board.bench import BenchBoard, claim, read_bench
+from harness.board.bench import BenchBoard, claim, read_bench, turn_to_gather
 from harness.board.port import Port
 from harness.board.stand_ins import StandIn
 from harness.errors import HarnessError
@@ -26,11 +27,30 @@ def open_port(
         if image is None:
             raise HarnessError(f"{platform} needs an image to run; pass its ELF file")
         return StandIn(platform, image, baud)
+    return claim(_boards_at(platform, bench), baud, wait)
+
+
+def gathering(
+    platform: Platform, count: int, bench: str | os.PathLike[str], wait: float
+) -> AbstractContextManager[None]:
+    """Open `count` ports inside this, holding no attached board before."""
+    if count == 1 or not platform.is_attached:
+        return nullcontext()
+    entries = _boards_at(platform, bench)
+    if (present := len({entry.identity() for entry in entries})) < count:
+        seen = f"{bench} has {present}; add more to it"
+        if platform.where != "bench":
+            seen = f"{platform.where} is one; list them in a bench file, and pass --mcu-target {platform.name}@bench"
+        raise HarnessError(f"the test needs {count} boards of the kind {platform.name}, and {seen}")
+    return turn_to_gather(entries, wait)
+
+
+def _boards_at(platform: Platform, bench: str | os.PathLike[str]) -> list[BenchBoard]:
     if platform.where != "bench":
-        return claim([BenchBoard(platform.where, port=platform.where)], baud, wait)
+        return [BenchBoard(platform.where, port=platform.where)]
     listed = read_bench(Path(bench))
     entries = [entry for entry in listed if Path(entry.board).name == platform.name]
     if not entries:
         kinds = ", ".join(sorted({entry.board for entry in listed})) or "none"
         raise HarnessError(f"{bench} has no board of the kind {platform.name}; it has {kinds}")
-    return claim(entries, baud, wait)
+    return entries
