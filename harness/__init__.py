@@ -10,13 +10,15 @@ if TYPE_CHECKING:
     from harness.board.board import Board
     from harness.board.console import Console
     from harness.board.mlperf import MLPerfTiny
-    from harness.calling.values import Input, Output
+    from harness.calling.values import Input, Output, Scratch
     from harness.checks.agreement import assert_agrees, find_worst_error
     from harness.checks.budget import assert_budget, find_slowest
     from harness.checks.cross_check import cross_check
     from harness.checks.statistics import assert_statistics
     from harness.emulator.emulator import Emulator
+    from harness.emulator.rules import Register
     from harness.firmware.build import build
+    from harness.tflite import tflite_micro
 
 __all__ = [
     "Board",
@@ -28,6 +30,8 @@ __all__ = [
     "Input",
     "MLPerfTiny",
     "Output",
+    "Register",
+    "Scratch",
     "assert_agrees",
     "assert_budget",
     "assert_statistics",
@@ -36,6 +40,7 @@ __all__ = [
     "find_slowest",
     "find_worst_error",
     "sensors",
+    "tflite_micro",
 ]
 
 # pytest imports this package in every run, so NumPy, Numba and Unicorn wait for the first use of a name.
@@ -47,6 +52,9 @@ _MODULES = {
     "Emulator": "harness.emulator.emulator",
     "Input": "harness.calling.values",
     "Output": "harness.calling.values",
+    "Register": "harness.emulator.rules",
+    "Scratch": "harness.calling.values",
+    "tflite_micro": "harness.tflite",
     "assert_agrees": "harness.checks.agreement",
     "assert_budget": "harness.checks.budget",
     "assert_statistics": "harness.checks.statistics",

@@ -10,8 +10,21 @@ from harness.errors import HarnessError
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(prog="mcu-harness", description="Look after the boards that tests run on.")
+    parser = argparse.ArgumentParser(
+        prog="mcu-harness", description="Look into firmware, and look after the boards that it runs on."
+    )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    inspect = commands.add_parser("inspect", help="show an image's core, sizes and callable functions")
+    inspect.set_defaults(run=_inspect)
+    init = commands.add_parser("init", help="write a first test of a function; no file is overwritten")
+    init.set_defaults(run=_init)
+    for command in (inspect, init):
+        command.add_argument("elf", type=Path, metavar="ELF")
+    inspect.add_argument(
+        "text", nargs="?", default="", metavar="TEXT", help="list only functions with this in their name"
+    )
+    init.add_argument("function", metavar="FUNCTION")
+    init.add_argument("--setup", action="append", default=[], metavar="FUNCTION", help="call this first; repeatable")
     boards = commands.add_parser("boards", help="list serial ports, and ask the bench's boards whether they answer")
     boards.set_defaults(run=_boards)
     selftest = commands.add_parser("selftest", help="run the contract tests on a board or a new port")
@@ -25,14 +38,34 @@ def main() -> int:
     except HarnessError as error:
         print(f"mcu-harness: {error}", file=sys.stderr)
         return 2
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+
+
+def _inspect(arguments: argparse.Namespace) -> int:
+    from harness.firmware.image import Image
+    from harness.firmware.listing import listing
+    from harness.target import as_text
+
+    for line in listing(Image(arguments.elf), arguments.text):
+        print(as_text(line.encode()))
+    return 0
+
+
+def _init(arguments: argparse.Namespace) -> int:
+    from harness.first_test import write_first_test
+
+    print(write_first_test(arguments.elf, arguments.function, arguments.setup))
+    return 0
 
 
 def _boards(arguments: argparse.Namespace) -> int:
     from serial.tools import list_ports
 
     from harness.board.bench import read_bench
-    from harness.board.port import as_text
     from harness.board.session import greet
+    from harness.target import as_text
 
     ports = sorted(list_ports.comports())
     print("Ports:" if ports else "There are no serial ports.")

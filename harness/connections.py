@@ -10,7 +10,7 @@ import harness
 from harness.board.places import WAIT_SECONDS, gathering
 from harness.errors import HarnessError
 from harness.firmware.boards import Platform
-from harness.firmware.image import read_elf
+from harness.firmware.files import read_firmware
 from harness.target import Target
 
 _SPARE_EMULATORS = 7  # kept open beside the largest group that a test has asked for
@@ -25,7 +25,7 @@ class Connections:
     def targets(self, images: Sequence[Path], platform: Platform, options: dict[str, Any]) -> list[Target]:
         """A separate target for each image, in its state after start-up."""
         # By contents, so that an image that is rebuilt in place is never mistaken for the old one.
-        files = [(hash(read_elf(image)), os.path.abspath(image)) for image in images]
+        files = [(hash(read_firmware(image, options.get("symbols"))), os.path.abspath(image)) for image in images]
         keys: list[object] = [(file, files[:n].count(file), platform, repr(options)) for n, file in enumerate(files)]
         self._open = {key: entry for key, entry in self._open.items() if not entry[0].closed}
         complete = all(key in self._open for key in keys)

@@ -1,5 +1,6 @@
 """The exceptions that users see."""
 
+from collections.abc import Sequence
 from typing import Any
 
 
@@ -16,6 +17,7 @@ class Fault(HarnessError):
     file: str | None = None
     line: int | None = None
     address: int | None = None  # of the instruction
+    backtrace: Sequence[str] = ()  # innermost first
     row: int = 0  # of the batch
     cycles: int = 0  # that the row had run
 

@@ -9,7 +9,8 @@ import pytest
 import harness
 from harness import Fault, HarnessError, Input, Output
 from harness.firmware.boards import TARGETS, Platform
-from harness.target import Results, Target
+from harness.results import Results
+from harness.target import Target
 
 
 @pytest.fixture

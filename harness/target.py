@@ -1,107 +1,24 @@
-"""The interface that every target has. A target supplies `_run`, `_save` and `_load`; the rest is written once."""
+"""The interface that every target has. A target supplies its abstract methods; the rest is written once."""
 
 import threading
 from abc import ABC, abstractmethod
-from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 
-from harness.calling.plan import Plan, Role, bind
-from harness.calling.values import Array, Input, Output
+from harness.calling import variables
+from harness.calling.binding import Binder, Bound
+from harness.calling.expressions import Expressions
+from harness.calling.packing import leaves, unpack
+from harness.calling.plan import VALUE_OFFSET, Plan, Role
+from harness.calling.values import Array, Input, Output, Shape, has_own_place, location
 from harness.errors import Fault, HarnessError
-from harness.firmware.image import Image, Symbol
-
-
-@dataclass(frozen=True, eq=False)
-class Call:
-    value: Any  # None for a void function
-    outputs: list[Array]  # one per Output argument
-    cycles: int | None  # None where the target does not count them, and likewise instructions
-    instructions: int | None
-    stack_bytes: int
-    cycle_source: str
-
-
-@dataclass(frozen=True, eq=False)
-class Results:
-    """Each array has one row per prediction."""
-
-    outputs: list[Array]  # raw; one per Output, or else the return value
-    values: Array | None  # the return value; None for a void function
-    cycles: Array | None  # None where the target does not count them, and likewise instructions
-    instructions: Array | None
-    stack_depths: Array  # on a board, the deepest of the rows that were sent together
-    new_branches: Array  # how many that no row had taken since `Device.forget_branches`
-    cycle_source: str
-
-    @property
-    def counts(self) -> Array:
-        """Cycles, or else instructions, or else zeros."""
-        known = self.instructions if self.cycles is None else self.cycles
-        return np.zeros_like(self.stack_depths) if known is None else known
-
-    @property
-    def stack_bytes(self) -> int:
-        return int(self.stack_depths.max(initial=0))
-
-
-@dataclass
-class Tally:
-    """Figures over any number of predictions, in memory that does not grow with it."""
-
-    histogram: Counter[int] = field(default_factory=Counter)  # predictions by their count of `unit`
-    stack_bytes: int = 0
-    worst_error: float | None = None  # None until an error has been measured
-    unit: str | None = "cycles"
-
-    def add(self, results: Results) -> None:
-        if len(results.counts) < 64:
-            self.histogram.update(results.counts.tolist())
-        else:
-            values, counts = np.unique(results.counts, return_counts=True)
-            self.histogram.update(dict(zip(values.tolist(), counts.tolist(), strict=True)))
-        self.stack_bytes = max(self.stack_bytes, results.stack_bytes)
-
-    def add_error(self, error: float | None) -> None:
-        if error is not None:
-            self.worst_error = max(error, self.worst_error or 0.0)
-
-    def merge(self, other: "Tally") -> None:
-        self.histogram.update(other.histogram)
-        self.stack_bytes = max(self.stack_bytes, other.stack_bytes)
-        self.add_error(other.worst_error)
-
-    @property
-    def inputs_tried(self) -> int:
-        return self.histogram.total()
-
-    def spread(self) -> tuple[int, int, int]:
-        """The least, the lower median and the most."""
-        values = sorted(self.histogram)
-        reached = np.cumsum([self.histogram[value] for value in values])
-        return values[0], values[int(np.searchsorted(reached, reached[-1] / 2))], values[-1]
-
-    @property
-    def min_cycles(self) -> int:
-        return self._cycles()[0]
-
-    @property
-    def median_cycles(self) -> int:
-        return self._cycles()[1]
-
-    @property
-    def max_cycles(self) -> int:
-        return self._cycles()[2]
-
-    def _cycles(self) -> tuple[int, int, int]:
-        if self.unit != "cycles":
-            raise HarnessError(
-                f"this target counts {self.unit or 'nothing'}, not cycles; mark the test mcu_needs('cycles')"
-            )
-        return self.spread()
+from harness.firmware.image import Image
+from harness.firmware.symbols import Symbol
+from harness.firmware.types import Kind
+from harness.results import Call, Results, Tally
 
 
 @dataclass(frozen=True)
@@ -163,47 +80,75 @@ class Target(Device, ABC):
     """Something that runs the functions of one image."""
 
     def __init__(self, image: Image, name: str, cycle_source: str, has: set[str], costs: Costs) -> None:
-        super().__init__(image.path.name, name, cycle_source, has, costs)
+        super().__init__(image.name, name, cycle_source, has, costs)
         self.image = image
         self.closed = False
         self._lock = threading.RLock()  # two threads in one Unicorn engine hang or crash it
         self._identity = object()  # not self, as a cycle would keep an engine alive
         self._reset_point: object = None
+        self._heap_bytes: int | None = None  # these two are left by each run, where the target can tell
+        self._stack_room: int | None = None  # in what the linker script reserves
 
-    def call(self, function: str, *arguments: object, returns: Any = None) -> Call:
+    def call(self, function: str, /, *arguments: object, returns: Any = None, **named: object) -> Call:
         """Call a function once. What it changes stays changed."""
-        plan, row = bind(self.image.function(function), arguments, returns, self.image.abi, Role.INPUT)
         with self._lock:
             self._check_open()
-            record = self._run(plan, np.frombuffer(row, np.uint8).reshape(1, -1), None, stream=True)
-        cycles, instructions, stack_bytes, _, value = record.item()[:5]
+            bound = Binder(self._expressions(), self.image.function(function), Role.INPUT).bind(
+                arguments, named, returns
+            )
+            record = self._run(bound.plan, np.frombuffer(bound.row, np.uint8).reshape(1, -1), None, stream=True)
+            cycles, instructions, stack_bytes, _ = record.item()
+            value, outputs = _unpacked(bound, record.view(np.uint8))
+            counts, memory = self._known(cycles, instructions), self._memory_used(stack_bytes)
+        call = Call(value, outputs, *counts, stack_bytes, self.cycle_source, *memory)
         tally = self.tally(function)
         tally.histogram[cycles] += 1  # a board puts its one count in both fields
-        tally.stack_bytes = max(tally.stack_bytes, stack_bytes)
-        outputs = [record[name][0, ...].copy() for name in (plan.result.names or ())[5:]]
-        counts = self._known(cycles, instructions)
-        return Call(value if plan.value_words else None, outputs, *counts, stack_bytes, self.cycle_source)
+        tally.add_memory(call)
+        return call
 
     def model(
-        self, function: str, *arguments: object, returns: Any = None, state: Iterable[str] | None = None
+        self, function: str, /, *arguments: object, returns: Any = None, state: Any = None, **named: object
     ) -> "Model":
         """Describe a function as a model. Arguments that are neither `Input` nor `Output` are constants.
 
         A board restores only the variables named in `state` after each prediction. The emulator restores everything.
         """
-        plan, constants = bind(self.image.function(function), arguments, returns, self.image.abi, Role.CONSTANT)
-        described = list(zip((argument.name for argument in plan.arguments), arguments, strict=True))
-        inputs = {name: argument for name, argument in described if isinstance(argument, Input)}
-        outputs = {name: argument for name, argument in described if isinstance(argument, Output)}
-        if not inputs:
-            raise HarnessError(f"a model of {function} needs at least one Input; to run it once, use call()")
-        if not outputs and plan.value_words:
-            outputs = {"return value": Output(plan.result["value"])}
-        names = [state] if isinstance(state, str) else state
-        variables = None if names is None else [symbol for name in names for symbol in self.image.variables(name)]
+        found = self.image.function(function)
+        passed = sum(not has_own_place(argument) for argument in arguments)
+        if state is not None and "state" in dict(((found.signature and found.signature.parameters) or ())[passed:]):
+            named, state = {"state": state, **named}, None  # the function's own parameter
+        names: Iterable[str] | None = [state] if isinstance(state, str) else state
+        restored = None if names is None else [symbol for name in names for symbol in self.image.variables(name)]
         with self._lock:
             self._check_open()
-            return _FunctionModel(self, plan, Setup(constants, self._save(), variables), inputs, outputs)
+            bound = Binder(self._expressions(), found, Role.CONSTANT).bind(arguments, named, returns)
+            if not bound.inputs:
+                raise HarnessError(f"a model of {function} needs at least one Input; to run it once, use call()")
+            return _FunctionModel(self, bound, Setup(bound.constants, self._save(), restored), self._assumptions())
+
+    def read(self, at: str | int, shape: Shape | None = None, dtype: Any = None) -> Any:
+        """The value of a C expression. With a shape, the numbers that lie there, or that it points at."""
+        with self._lock:
+            self._check_open()
+            return variables.read(self._expressions(), location(at), shape, dtype)
+
+    def write(self, at: str | int, value: object) -> None:
+        """Assign to a C expression. Numbers that are given for a pointer go where it points."""
+        with self._lock:
+            self._check_open()
+            self._write(*variables.to_write(self._expressions(), location(at), value))
+
+    def run_to(self, place: str) -> None:
+        """Let the firmware run on from where start-up left it, to a function or to "file.c:line"."""
+        raise self._needs_emulator("run_to")
+
+    def register(self, address: int, rule: Any) -> None:
+        """Give a peripheral's register a rule: a constant, a function that gives each read, or a `Register`."""
+        raise self._needs_emulator("register")
+
+    def stub(self, function: str, result: Any = None) -> None:
+        """Replace a function by a result, or by a Python function that is given its arguments."""
+        raise self._needs_emulator("stub")
 
     def mark(self) -> object:
         """Make the present state the one that `reset` returns to, and give a handle on it."""
@@ -238,6 +183,19 @@ class Target(Device, ABC):
     def _known(self, cycles: Any, instructions: Any) -> tuple[Any, Any]:
         return cycles if "cycles" in self.has else None, instructions if "instructions" in self.has else None
 
+    def _memory_used(self, stack_bytes: int) -> tuple[int | None, int | None]:
+        return self._heap_bytes, None if self._stack_room is None else max(stack_bytes - self._stack_room, 0)
+
+    def _expressions(self) -> Expressions:
+        return Expressions(self.image, self._read)
+
+    def _assumptions(self) -> list[str]:
+        """What stands in for parts of the firmware or its chip."""
+        return []
+
+    def _needs_emulator(self, method: str) -> HarnessError:
+        return HarnessError(f"{method}() needs the emulator, not {self.name}; mark the test mcu_needs('emulator')")
+
     def _check_open(self) -> None:
         if self.closed:
             raise HarnessError(f"{self!r} is closed; use it and its models inside the with block")
@@ -249,6 +207,12 @@ class Target(Device, ABC):
         With a `setup`, begin at its start and leave the present state as it is. Unless `stream`, so does every row.
         A fault resets the target.
         """
+
+    @abstractmethod
+    def _read(self, address: int, size: int) -> bytes: ...
+
+    @abstractmethod
+    def _write(self, address: int, data: bytes) -> None: ...
 
     @abstractmethod
     def _save(self) -> object: ...
@@ -265,6 +229,7 @@ class Model(ABC):
         self.name = name
         self.input_names, self.inputs = list(inputs), list(inputs.values())
         self.output_names, self.outputs = list(outputs), list(outputs.values())
+        self.assumptions: list[str] = []  # stubs and register rules
 
     def run(self, *inputs: object) -> Results:
         """Predict each row from the state at which the model was made. Pass one batch per `Input`."""
@@ -313,23 +278,58 @@ class Model(ABC):
 class _FunctionModel(Model):
     target: Target
 
-    def __init__(
-        self, target: Target, plan: Plan, setup: Setup, inputs: dict[str, Input], outputs: dict[str, Output]
-    ) -> None:
-        super().__init__(target, plan.function.name, inputs, outputs)
-        self._plan = plan
-        self._setup = setup
+    def __init__(self, target: Target, bound: Bound, setup: Setup, assumptions: list[str]) -> None:
+        self._bound, self._setup = bound, setup
+        blank = self._outputs(*_unpacked(bound, np.zeros((1, bound.plan.result.itemsize), np.uint8)))
+        given = {port.name: port.spec for port in bound.outputs if not port.spec.is_struct}
+        outputs = {name: given.get(name) or Output(array.dtype, array.shape[1:]) for name, array in blank.items()}
+        super().__init__(target, bound.plan.function.name, {port.name: port.spec for port in bound.inputs}, outputs)
+        self.assumptions = assumptions
+        formats = [(port.type.dtype, port.spec.shape) for port in bound.inputs]
+        layout: Any = {
+            "names": self.input_names,
+            "formats": formats,
+            "offsets": [port.offset for port in bound.inputs],
+            "itemsize": len(bound.row),
+        }
+        self._row = np.dtype(layout)
 
     def _predict(self, batches: tuple[Array, ...], stream: bool) -> Results:
-        plan, target = self._plan, self.target
-        rows = np.empty(len(batches[0]), plan.row)
-        for name, batch in zip(plan.row.names or (), batches, strict=True):
-            rows[name] = batch
+        bound, target = self._bound, self.target
+        rows = np.zeros((len(batches[0]), len(bound.row)), np.uint8)
+        if bound.row.strip(b"\0"):
+            rows[:] = np.frombuffer(bound.row, np.uint8)
+        for name, batch in zip(self.input_names, batches, strict=True):
+            rows.view(self._row)[:, 0][name] = batch
         with target._lock:
             target._check_open()
-            records = target._run(plan, rows.view(np.uint8).reshape(len(rows), -1), self._setup, stream=stream)
-        cycles, instructions, depths, new, value, *outputs = (records[name].copy() for name in plan.result.names or ())
-        values = value if plan.value_words else None
-        if not outputs and values is not None:
-            outputs = [values]
-        return Results(outputs, values, *target._known(cycles, instructions), depths, new, target.cycle_source)
+            records = target._run(bound.plan, rows, self._setup, stream=stream)
+            cycles, instructions, depths, new = (records[name].copy() for name in bound.plan.result.names or ())
+            memory = target._memory_used(int(depths.max()))
+        values, outputs = _unpacked(bound, records.view(np.uint8).reshape(len(rows), -1))
+        arrays = list(self._outputs(values, outputs).values())
+        return Results(arrays, values, *target._known(cycles, instructions), depths, new, target.cycle_source, *memory)
+
+    def _outputs(self, values: Any, outputs: list[Any]) -> dict[str, Array]:
+        """Checks compare arrays, so each field of a struct is an output of its own."""
+        named = list(zip((port.name for port in self._bound.outputs), outputs, strict=True))
+        whole = named or ([] if values is None else [("return value", values)])
+        return {path: array for name, value in whole for path, array in leaves(name, value)}
+
+
+def as_text(data: bytes | bytearray) -> str:
+    """A device's output, with nothing in it that a terminal would act on."""
+    text = data.decode(errors="replace").replace("\r\n", "\n")
+    return "".join(c if c.isprintable() or c in "\n\t" else c.encode("unicode_escape").decode() for c in text)
+
+
+def _unpacked(bound: Bound, raw: Array) -> tuple[Any, list[Any]]:
+    """The return value and the outputs in one result's bytes, or in a row of bytes for each."""
+    outputs = []
+    for port in bound.outputs:
+        data, spec = raw[..., port.offset :], port.spec
+        if spec.is_struct:
+            outputs.append(unpack(port.type, data))
+        else:
+            outputs.append(data[..., : spec.nbytes].copy().view(spec.dtype).reshape(raw.shape[:-1] + spec.shape))
+    return None if bound.returns.kind is Kind.VOID else unpack(bound.returns, raw[..., VALUE_OFFSET:]), outputs

@@ -26,7 +26,6 @@ int corner(const int8_t matrix[2][3]) { return matrix[1][2]; }
 int is_null(const void *p) { return !p; }
 int first(const char *text) { return text[0]; }
 int by_value(struct pair p) { return p.a; }
-struct pair returned(void) { return (struct pair){1, 2}; }
 int variadic(int n, ...) { return n; }
 int twin_a(int x) { return x * 7 + 3; }
 int twin_b(int x) { return x * 7 + 3; }
@@ -105,8 +104,7 @@ def test_other_byte_order_and_huge_integers(m4):
         ("corner", ([[1], [2, 3]],), "different lengths"),
         ("is_null", ([1],), "does not say what it points at"),
         ("is_null", (bytes(17 << 20),), "the limit is"),
-        ("by_value", (1,), "struct pair.*not a number or a pointer"),
-        ("returned", (), "returns struct pair"),
+        ("by_value", (1,), "takes a dict with a, b"),
         ("variadic", (1,), "variable number"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

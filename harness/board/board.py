@@ -1,6 +1,8 @@
 """A board as a target: batches, state and faults."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,11 +12,12 @@ from harness.board.link import Status
 from harness.board.places import WAIT_SECONDS, open_port, platform_at
 from harness.board.port import LATENCY_SECONDS, as_text
 from harness.board.session import Crashed, Session
-from harness.calling.plan import Plan
+from harness.calling.plan import Plan, Role
 from harness.calling.values import Array, is_finite
 from harness.errors import Fault, HarnessError
 from harness.firmware.boards import Platform
-from harness.firmware.image import Image, Symbol
+from harness.firmware.image import AVR_RAM, Image, Section
+from harness.firmware.symbols import Symbol
 from harness.target import Costs, Setup, Target
 
 _FRAME_CYCLES = 4_000_000  # of predictions in one frame, so that a frame ends well within the timeout
@@ -26,7 +29,7 @@ class _State:
     """The line is too slow to save memory, so a state is the calls that led to it, which are made again."""
 
     parent: "_State | None" = None
-    call: tuple[Plan, Array] | None = None
+    step: tuple[Plan, Array] | tuple[int, bytes] | None = None  # a call and its row, or a write
 
 
 class Board(Target):
@@ -47,10 +50,11 @@ class Board(Target):
         paint_bytes: int | None = None,
         bench: str | os.PathLike[str] = "bench.toml",
         wait: float = WAIT_SECONDS,
+        symbols: str | os.PathLike[str] | None = None,
     ) -> None:
         if not (is_finite(timeout) and timeout > 0):
             raise HarnessError(f"timeout is a positive number of seconds, got {timeout!r}")
-        image = Image(elf)
+        image = Image(elf, symbols)
         if image.address_of("mcu_agent_buffer") is None:
             raise HarnessError(f"{image.path} does not include the agent; build it for a board, or add mcu_agent.c")
         platform = platform_at(board, port)
@@ -94,11 +98,28 @@ class Board(Target):
     def _load(self, state: _State) -> None:
         self._present = state  # the board follows when it is next used
 
+    def _read(self, address: int, size: int) -> bytes:
+        with self._using(None):
+            self._restore(self._present)
+            return self._transfer(address, size, [])
+
+    def _write(self, address: int, data: bytes) -> None:
+        self._check_writable(address, len(data))
+        self._present = _State(self._present, (address, data))
+
+    def _check_writable(self, address: int, size: int) -> None:
+        """The agent would write anywhere, and a byte at a time, which a peripheral may not take."""
+        start = address + AVR_RAM * self.image.is_avr
+        stored = any(s.address < start + size and start < s.end for s in self.image.sections if not s.in_ram)
+        if stored or not any(abs(s.address - start) < 1 << 24 for s in self.image.sections if s.in_ram):
+            raise HarnessError(f"on {self.name}, only RAM can be written, and {address:#010x} is not in it")
+
     def _run(self, plan: Plan, rows: Array, setup: Setup | None, *, stream: bool) -> Array:
-        if self._scratched_by not in (None, setup):
-            self._loaded = None
-        self._scratched_by = setup if setup and setup.state is not None else None
-        try:
+        at_variables = [a.form for a in plan.in_place if a.form.within[0] is None and a.form.role is Role.INPUT]
+        for form in at_variables:
+            self._check_writable(form.within[1], form.nbytes)
+        with self._using(setup):
+            self._scratched_by = setup if setup and (setup.state is not None or at_variables) else None
             if setup is None:
                 self._restore(self._present)
                 results = self._batch(plan, rows, None, True)
@@ -108,6 +129,13 @@ class Board(Target):
             results = self._batch(plan, rows, setup, stream)
             self._loaded = None if stream else setup.start
             return results
+
+    @contextlib.contextmanager
+    def _using(self, setup: Setup | None) -> Iterator[None]:
+        if self._scratched_by not in (None, setup):
+            self._loaded = self._scratched_by = None
+        try:
+            yield
         except BaseException as error:
             self._loaded = self._job = None
             if isinstance(error, Fault):
@@ -115,17 +143,27 @@ class Board(Target):
             raise
 
     def _restore(self, state: _State) -> None:
-        calls = []
+        steps = []
         earlier = state
-        while earlier is not self._loaded and earlier.parent and earlier.call:
-            calls.append(earlier.call)
+        while earlier is not self._loaded and earlier.parent and earlier.step:
+            steps.append(earlier.step)
             earlier = earlier.parent
         if earlier is not self._loaded:
             self._job = None
             self._session.restart()
-        for plan, row in reversed(calls):
-            self._batch(plan, row, None, True)
+        for step in reversed(steps):
+            match step:
+                case (Plan() as plan, np.ndarray() as row):
+                    self._batch(plan, row, None, True)
+                case (int(address), bytes(data)):
+                    self._transfer(address, 0, [(address, data)])
         self._loaded = state
+
+    def _transfer(self, address: int, size: int, writes: list[tuple[int, bytes]]) -> bytes:
+        try:
+            return self._session.run(writes, 0, (address, size)).data
+        except Crashed:
+            raise HarnessError(f"{self.name} faulted on reaching {address:#010x}; check that there is memory") from None
 
     def _batch(self, plan: Plan, rows: Array, setup: Setup | None, stream: bool) -> Array:
         done, size, parts = 0, 1, []
@@ -149,7 +187,7 @@ class Board(Target):
             done += len(frame)
             row_cycles = int(parts[-1]["cycles"].max()) + job.checksum_cycles
             size = min(job.most_rows, max(_FRAME_CYCLES // row_cycles, 1))
-        return np.concatenate(parts)
+        return _joined(parts)
 
     def _singly(self, plan: Plan, frame: Array, first_row: int, setup: Setup) -> Array:
         self._restore(setup.start)
@@ -160,7 +198,7 @@ class Board(Target):
             except Fault as fault:
                 fault.row = first_row + row
                 raise
-        return np.concatenate(parts)
+        return _joined(parts)
 
     def _prepare(self, plan: Plan, setup: Setup | None, stream: bool, fresh: bool) -> Job:
         key = plan, setup, stream
@@ -169,8 +207,8 @@ class Board(Target):
         self._job, space = None, self._session.space
         isolated = setup is not None and not stream
         restored = [self._span(symbol) for symbol in setup.state or ()] if setup and isolated else None
-        watched = self._variable_spans() if setup and isolated and setup.state is None else []
-        address = plan.function.address // 2 if self.image.is_avr else plan.function.address | 1
+        watched = self._variable_spans(plan) if setup and isolated and setup.state is None else []
+        address = self.image.code_pointer(plan.function.address)
         job = make_job(plan, setup.constants if setup else b"", space, restored, watched, address)
         if job.first_steps:
             self._session.run([*job.first_writes, (space.start, space.pack(job.first_steps))], 1)
@@ -206,6 +244,8 @@ class Board(Target):
 
     def _name_changes(self, plan: Plan, setup: Setup) -> HarnessError:
         variables = [symbol for symbol in self.image.variables() if not self._is_ours(symbol)]
+        ports = {(a.form.within[1], a.form.nbytes) for a in plan.in_place}
+        variables = [symbol for symbol in variables if self._span(symbol) not in ports]
         spans = list(map(self._span, variables))
         try:
             now = self._session.sums(spans)
@@ -223,17 +263,24 @@ class Board(Target):
         holds_stack = address < self._session.space.stack[1] <= address + size
         return holds_stack or any(prefix in symbol.name for prefix in _OWN_PREFIXES)
 
-    def _span(self, symbol: Symbol) -> Span:
+    def _span(self, symbol: Symbol | Section) -> Span:
         return symbol.address % (1 << 8 * self.image.word_bytes), symbol.size
 
-    def _variable_spans(self) -> list[Span]:
-        """All of the image's data but the agent's, the port's and the stack."""
-        holes = sorted((symbol.address, symbol.size) for symbol in self.image.variables() if self._is_ours(symbol))
+    def _variable_spans(self, plan: Plan) -> list[Span]:
+        """All of the image's data but the agent's, the port's, the stack, and the model's inputs and outputs."""
+        holes = [self._span(symbol) for symbol in self.image.variables() if self._is_ours(symbol)]
+        holes = sorted(holes + [(a.form.within[1], a.form.nbytes) for a in plan.in_place if a.form.within[0] is None])
         spans = []
         for section in self.image.sections:
             if section.in_ram and "stack" not in section.name.lower():
-                start = section.address
-                for address, size in [*(h for h in holes if start <= h[0] < section.end), (section.end, 0)]:
-                    spans.append((start % (1 << 8 * self.image.word_bytes), address - start))
-                    start = address + size
+                start = self._span(section)[0]
+                end = start + section.size
+                for address, size in [*(h for h in holes if start <= h[0] < end), (end, 0)]:
+                    spans.append((start, address - start))
+                    start = max(start, address + size)
         return [span for span in spans if span[1] > 0]
+
+
+def _joined(parts: list[Array]) -> Array:
+    """As bytes, since NumPy would keep only the named fields."""
+    return np.concatenate([part.view(np.uint8) for part in parts]).view(parts[0].dtype)

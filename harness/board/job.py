@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from harness.board.link import Agent
-from harness.calling.aapcs import Word
-from harness.calling.plan import VALUE_OFFSET, Plan, Role
+from harness.calling.plan import VALUE_OFFSET, Argument, Plan, Role, linked
+from harness.calling.slots import Word
 from harness.calling.values import Array
 from harness.errors import HarnessError
 from harness.firmware.image import Image
@@ -51,6 +51,7 @@ class Workspace:
         self.ticks = self.floats + (4 * _SLOTS if image.abi == "aapcs-vfp" else 0)
         self.value = self.ticks + 4
         self.steps = self.value + 8
+        self.wide_value = image.address_of("mcu_agent_floats")  # s0 to s7 after a call
         self.stack: Span = (0, 0)  # floor and top
 
     def after(self, steps: int) -> int:
@@ -74,6 +75,13 @@ class Workspace:
             self.floats + 4 * number if word[0] == "s" else self.words + (24 - number if self.word == 2 else 4 * number)
         )
 
+    def value_at(self, plan: Plan) -> int:
+        if plan.value_bytes <= 8:
+            return self.value + (int(str(plan.value_words[0])[1:]) - 18 if self.word == 2 else 0)
+        if self.wide_value is None:
+            raise HarnessError(f"this agent cannot return the struct of {plan.function.name}; update mcu_agent.c")
+        return self.wide_value
+
     def _words(self, values: list[int]) -> bytes:
         return b"".join((value % (1 << 8 * self.word)).to_bytes(self.word, "little") for value in values)
 
@@ -87,6 +95,8 @@ class Job:
     first_writes: list[tuple[int, bytes]] = field(default_factory=list)  # these and the first steps come once per run
     first_steps: list[Step] = field(default_factory=list)
     inputs: list[tuple[int, int, int]] = field(default_factory=list)  # address, and its bytes of a row
+    pointers: list[tuple[int, Array]] = field(default_factory=list)  # to put into every row
+    returned: list[tuple[int, int]] = field(default_factory=list)  # offset in a result and size, of what comes back
     results: int = 0
     result_bytes: int = 0
     most_rows: int = 1
@@ -97,26 +107,30 @@ class Job:
         return 30 * sum(step.size for step in self.steps if step.kind is Kind.WATCH)
 
     def writes(self, rows: Array) -> list[tuple[int, bytes]]:
+        rows = linked(rows, self.pointers)
         return [(address, rows[:, start:end].tobytes()) for address, start, end in self.inputs]
 
     def unpack(self, data: bytes) -> tuple[Array, Array]:
         """The ticks of each row, and its result but for the counts."""
         rows = np.frombuffer(data, np.uint8).reshape(-1, self.result_bytes)
         records = np.zeros((len(rows), self.plan.result.itemsize), np.uint8)
-        value_end = 4 + self.plan.result["value"].itemsize * bool(self.plan.value_words)
-        records[:, VALUE_OFFSET : VALUE_OFFSET + value_end - 4] = rows[:, 4:value_end]
-        records[:, VALUE_OFFSET + 8 :] = rows[:, value_end:]
+        start = 4
+        for offset, size in self.returned:
+            records[:, offset : offset + size] = rows[:, start : start + size]
+            start += size
         return rows[:, :4].copy().view("<u4")[:, 0], records.view(self.plan.result)[:, 0]
 
 
 def make_job(
-    plan: Plan, constants: bytes, space: Workspace, restored: list[Span] | None, watched: list[Span], function: int
+    plan: Plan, given: bytes, space: Workspace, restored: list[Span] | None, watched: list[Span], function: int
 ) -> Job:
     """After each row, `watched` must be unchanged, and `restored` and the constants are put back. None is a stream."""
-    pointers = [argument for argument in plan.arguments if argument.by_pointer]
     job = Job(plan, returns_float=any(str(word).startswith("s") for word in plan.value_words))
     most_steps = (
-        3 + len(watched) + len(restored or ()) + sum(4 if a.by_pointer else len(a.words) for a in plan.arguments)
+        3
+        + len(watched)
+        + len(restored or ())
+        + sum(4 if a.form.by_pointer else len(a.words) or 2 for a in plan.arguments)
     )
     free = space.after(most_steps)
 
@@ -128,51 +142,56 @@ def make_job(
 
     slots = bytearray(space.steps - space.words)
     gathered, before, after = [], [], []  # gathered: home, offset in the row, size
-    homes = {}
-    for argument in pointers:
-        fence = take(_GUARD_BYTES)
-        homes[argument] = home = take(argument.nbytes + _GUARD_BYTES)
-        offset = space.slot(argument.words[0]) - space.words
-        slots[offset : offset + space.word] = home.to_bytes(space.word, "little")
-        what = f"argument {argument.name} ({argument.nbytes:,} bytes)"
+    homes: dict[Argument, int] = {}
+    for argument in plan.buffers:
+        name, nbytes, fence = argument.form.name, argument.form.nbytes, take(_GUARD_BYTES)
+        homes[argument] = home = take(nbytes + _GUARD_BYTES)
+        what = f"argument {name} ({nbytes:,} bytes)"
         guards = [
             (fence, f"underrun: write before the start of {what}"),
-            (home + argument.nbytes, f"overrun: write past the end of {what}"),
+            (home + nbytes, f"overrun: write past the end of {what}"),
         ]
         job.first_steps += [Step(Kind.FILL, address, _GUARD, _GUARD_BYTES) for address, _ in guards]
         after += [Step(Kind.GUARD, address, _GUARD, _GUARD_BYTES, subject=f"buffer {text}") for address, text in guards]
-        if argument.role is Role.INPUT:
-            gathered.append((home, argument.offset, argument.nbytes))
-        elif argument.role is Role.OUTPUT:
-            before.append(Step(Kind.FILL, home, 0, argument.nbytes))
-        else:
-            job.first_writes.append((home, constants[argument.offset :][: argument.nbytes]))
+    constants = linked(np.frombuffer(given, np.uint8), plan.pointers(Role.CONSTANT, homes)).tobytes()
+    job.pointers = plan.pointers(Role.INPUT, homes)
+
+    sent = [(space.ticks, 4)]
+    if plan.value_words:
+        sent.append((space.value_at(plan), plan.value_bytes))
+        job.returned.append((VALUE_OFFSET, plan.value_bytes))
+    changeable = []
+    for argument in plan.buffers + plan.in_place:
+        form, home = argument.form, plan.address(argument, homes)
+        if form.role is Role.INPUT:
+            gathered.append((home, argument.offset, form.nbytes))
+        elif form.role is Role.CONSTANT:
+            job.first_writes.append((home, constants[argument.offset :][: form.nbytes]))
+            changeable += [] if form.read_only else [(home, form.nbytes)]
+        elif form.by_pointer:
+            before.append(Step(Kind.FILL, home, 0, form.nbytes))
+        else:  # an output that the function may leave as it found it
+            changeable.append((home, form.nbytes))
+        if form.role is Role.OUTPUT:
+            sent.append((home, form.nbytes))
+            job.returned.append((argument.offset, form.nbytes))
     for argument in plan.arguments:
-        for number, word in enumerate(() if argument.by_pointer else argument.words):
+        for number, word in enumerate(argument.words):
             slot, offset = space.slot(word), argument.offset + number * space.word
-            if argument.role is Role.INPUT:
+            if argument.form.role is Role.INPUT and not argument.form.by_pointer:
                 gathered.append((slot, offset, space.word))
-            else:
-                slots[slot - space.words : slot - space.words + space.word] = constants[offset : offset + space.word]
+                continue
+            data = homes[argument].to_bytes(4, "little") if argument.form.by_pointer else constants[offset:]
+            slots[slot - space.words : slot - space.words + space.word] = data[: space.word]
 
     for address, size in watched:
         job.first_steps.append(Step(Kind.SUM, take(4), address, size))
         after.append(Step(Kind.WATCH, job.first_steps[-1].to, address, size))
-    changeable = [(homes[a], a.nbytes) for a in pointers if a.role is Role.CONSTANT and not a.read_only]
     for address, size in [] if restored is None else restored + changeable:
         job.first_steps.append(Step(Kind.GATHER, take(size), address, size))
         after.append(Step(Kind.GATHER, address, job.first_steps[-1].to, size))
 
-    sent = [(space.ticks, 4)]
-    if plan.value_words:
-        sent.append(
-            (
-                space.value + (int(str(plan.value_words[0])[1:]) - 18 if space.word == 2 else 0),
-                plan.result["value"].itemsize,
-            )
-        )
-    sent += [(homes[argument], argument.nbytes) for argument in pointers if argument.role is Role.OUTPUT]
-    job.result_bytes, row_bytes = sum(size for _, size in sent), plan.row.itemsize
+    job.result_bytes, row_bytes = sum(size for _, size in sent), plan.row_bytes
 
     room = space.end - free - 8
     if room < job.result_bytes:

@@ -9,7 +9,8 @@ from harness.board.console import Console
 from harness.board.port import LATENCY_SECONDS
 from harness.calling.values import Array, Input, Output
 from harness.errors import HarnessError
-from harness.target import Costs, Device, Model, Results
+from harness.results import Results
+from harness.target import Costs, Device, Model
 
 _BYTES_PER_COMMAND = 31  # as the official runner sends; the device drops all past 80 characters
 _COMPLAINT = re.compile(r"^(e-\[.*|Supplied buffer size.*|Input db has.*)", re.MULTILINE)

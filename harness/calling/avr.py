@@ -1,22 +1,27 @@
-"""Where scalars go under avr-gcc's calling convention. A word is a pair of registers, named by the lower."""
+"""Where values go under avr-gcc's calling convention. A word is a pair of registers, named by the lower."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
-from harness.calling.aapcs import Word
+from harness.calling.slots import Slot, Words
 from harness.errors import HarnessError
 
 
-def place(types: Sequence[np.dtype[Any]]) -> tuple[list[tuple[Word, ...]], int]:
-    """Arguments fill r25 down to r8, each with its low byte lowest. A return value is placed like a sole argument."""
-    places: list[tuple[Word, ...]] = []
-    register = 26
-    for dtype in types:
-        size = max(dtype.itemsize, 2)
-        register -= size
-        if register < 8:
-            raise HarnessError("on AVR the arguments may take 18 bytes at most; pass the rest in an array")
-        places.append(tuple(f"r{register + offset}" for offset in range(0, size, 2)))
-    return places, 0
+class Avr:
+    word = np.dtype(np.uint16)
+
+    def place(self, slots: Sequence[Slot]) -> tuple[list[Words], int]:
+        """Arguments fill r25 down to r8, each with its low byte lowest."""
+        places: list[Words] = []
+        register = 26
+        for slot in slots:
+            register -= slot.size + slot.size % 2
+            if register < 8:
+                raise HarnessError("on AVR the arguments may take 18 bytes at most; pass the rest in an array")
+            places.append(tuple(f"r{register + offset}" for offset in range(0, slot.size, 2)))
+        return places, 0
+
+    def place_result(self, slot: Slot) -> Words | None:
+        size = 8 if slot.size > 4 else slot.size
+        return self.place([slot._replace(size=size)])[0][0] if slot.size <= 8 else None

@@ -17,7 +17,7 @@ MAX_BUFFER_BYTES = 16 << 20  # all buffers of one call together
 
 
 class _Tensor:
-    def __init__(self, dtype: DTypeLike, shape: Shape) -> None:
+    def __init__(self, dtype: DTypeLike, shape: Shape, scale: float, zero_point: float, at: str | int | None) -> None:
         self.dtype = number_type(dtype)
         sizes: Any = shape if isinstance(shape, Sequence) else (shape,)
         if not all(isinstance(size, numbers.Integral) and int(size) > 0 for size in sizes):
@@ -27,15 +27,36 @@ class _Tensor:
         self.nbytes = self.size * self.dtype.itemsize
         if self.nbytes > MAX_BUFFER_BYTES:
             raise HarnessError(f"shape {self.shape} needs {self.nbytes:,} bytes; the limit is {MAX_BUFFER_BYTES:,}")
+        if not (is_finite(scale) and is_finite(zero_point) and scale):
+            raise HarnessError(
+                f"expected a finite, non-zero scale and a finite zero_point, got {scale!r}, {zero_point!r}"
+            )
+        self.scale = scale
+        self.zero_point = zero_point
+        self.at = None if at is None else location(at)
+
+    def real(self, raw: Array) -> Array:
+        return (raw.astype(np.float64) - self.zero_point) * self.scale
 
 
 class Input(_Tensor):
-    """An argument that changes with each prediction. An empty shape is passed by value, any other by pointer."""
+    """An argument that changes with each prediction. An empty shape is passed by value, any other by pointer.
+
+    With `at`, a C expression or an address, it is no argument but is put there before each prediction.
+    """
 
     def __init__(
-        self, dtype: DTypeLike, shape: Shape = (), *, min_value: float | None = None, max_value: float | None = None
+        self,
+        dtype: DTypeLike,
+        shape: Shape = (),
+        *,
+        min_value: float | None = None,
+        max_value: float | None = None,
+        scale: float = 1,
+        zero_point: float = 0,
+        at: str | int | None = None,
     ) -> None:
-        super().__init__(dtype, shape)
+        super().__init__(dtype, shape, scale, zero_point, at)
         low, high = limits(self.dtype)
         self._bounded = min_value is not None or max_value is not None
         self.min_value = low if min_value is None else scalar(min_value, self.dtype, "min_value")
@@ -80,26 +101,54 @@ class Input(_Tensor):
 
 
 class Output(_Tensor):
-    """A buffer that the function fills. It starts as zeros. Real value = (raw - zero_point) * scale."""
+    """A buffer that the function fills. It starts as zeros. Real value = (raw - zero_point) * scale.
 
-    def __init__(self, dtype: DTypeLike, shape: Shape = (), *, scale: float = 1, zero_point: float = 0) -> None:
-        super().__init__(dtype, shape)
-        if not (is_finite(scale) and is_finite(zero_point) and scale):
-            raise HarnessError(
-                f"expected a finite, non-zero scale and a finite zero_point, got {scale!r}, {zero_point!r}"
-            )
-        self.scale = scale
-        self.zero_point = zero_point
+    `Output(dict)` is the struct that the parameter points at. With `at`, it is read from there after the call.
+    """
+
+    def __init__(
+        self,
+        dtype: DTypeLike,
+        shape: Shape = (),
+        *,
+        scale: float = 1,
+        zero_point: float = 0,
+        at: str | int | None = None,
+    ) -> None:
+        self.is_struct = dtype is dict
+        if self.is_struct and (shape != () or at is not None):
+            raise HarnessError("Output(dict) is one struct behind a parameter, and takes neither a shape nor at=")
+        super().__init__(np.uint8 if self.is_struct else dtype, shape, scale, zero_point, at)
 
     @property
     def is_plain(self) -> bool:
         return (self.scale, self.zero_point) == (1, 0)
 
-    def real(self, raw: Array) -> Array:
-        return (raw.astype(np.float64) - self.zero_point) * self.scale
-
     def __repr__(self) -> str:
         return f"Output(np.{self.dtype}, {self.shape}, scale={self.scale}, zero_point={self.zero_point})"
+
+
+class Scratch:
+    """Working memory for the function: guarded at both ends, zeroed before each call, and not returned."""
+
+    def __init__(self, nbytes: int) -> None:
+        if not (isinstance(nbytes, numbers.Integral) and 0 <= nbytes <= MAX_BUFFER_BYTES):
+            raise HarnessError(f"Scratch takes a number of bytes from 0 to {MAX_BUFFER_BYTES:,}, got {nbytes!r}")
+        self.nbytes: int = int(nbytes)
+
+    def __repr__(self) -> str:
+        return f"Scratch({self.nbytes})"
+
+
+def has_own_place(argument: object) -> bool:
+    """Whether it is an Input or Output at a variable, which no parameter takes."""
+    return isinstance(argument, _Tensor) and argument.at is not None
+
+
+def location(at: Any) -> str | int:
+    if not (isinstance(at, str) or (isinstance(at, numbers.Integral) and 0 <= int(at) < 2**32)):
+        raise HarnessError(f"expected a C expression as text, or a 32-bit address; got {at!r:.60}")
+    return at if isinstance(at, str) else int(at)
 
 
 def is_finite(value: object) -> bool:

@@ -14,7 +14,8 @@ from harness.checks.reference import changed_decisions, check_comparable, decide
 from harness.checks.run import run_check
 from harness.checks.trial import Batch, Lines, Summary, Verdict
 from harness.errors import HarnessError
-from harness.target import Model, Results
+from harness.results import Results
+from harness.target import Model
 
 _MOST_GOALS = 128  # output elements whose extremes a search climbs to
 

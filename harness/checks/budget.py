@@ -11,7 +11,8 @@ from harness.checks.failure import show
 from harness.checks.run import run_check
 from harness.checks.trial import Batch, Lines, Summary, Verdict, check_model
 from harness.errors import HarnessError
-from harness.target import Model, Results
+from harness.results import Results
+from harness.target import Model
 
 
 def assert_budget(

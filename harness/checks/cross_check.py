@@ -9,7 +9,8 @@ from harness.checks.failure import show
 from harness.checks.run import run_check
 from harness.checks.trial import Batch, Lines, Verdict
 from harness.errors import HarnessError
-from harness.target import Model, Results
+from harness.results import Results
+from harness.target import Model
 
 
 @dataclass(repr=False)

@@ -12,7 +12,8 @@ from harness.checks.reference import changed_decisions, check_comparable, expect
 from harness.checks.run import given_batch, is_strategy, run_check
 from harness.checks.trial import Batch, Lines, Verdict
 from harness.errors import CheckFailed, HarnessError
-from harness.target import Model, Results
+from harness.results import Results
+from harness.target import Model
 
 _MOST_CLASSES = 4096
 _MOST_CLASSES_SHOWN = 16

@@ -9,7 +9,8 @@ import numpy as np
 
 from harness.calling.values import Array
 from harness.errors import Fault, HarnessError
-from harness.target import Model, Results, Tally
+from harness.results import Results, Tally
+from harness.target import Model
 
 Batch = tuple[Array, ...]  # one array per Input, with equally many rows
 Lines = list[tuple[str, str]]

@@ -2,45 +2,42 @@
 
 import numbers
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from unicorn.arm_const import UC_ARM_REG_SP
 
 from harness.calling.plan import Plan, make_plan
 from harness.calling.values import Array
+from harness.emulator import places, polling
+from harness.emulator.chip import Chip, State
 from harness.emulator.edges import Stopped
-from harness.emulator.engine import Engine
 from harness.emulator.faults import explain
+from harness.emulator.feeds import Feed
 from harness.emulator.memory_map import memory_map
 from harness.emulator.program import Program, make_program
-from harness.emulator.records import CPACR, FPU_ACCESS, PAGE, READ, WRITE, Stop
+from harness.emulator.records import CPACR, FPU_ACCESS
+from harness.emulator.rules import as_rule, describe
+from harness.emulator.stubs import Stub
 from harness.errors import Fault, HarnessError
 from harness.firmware.boards import Platform, core_at, platform_named
 from harness.firmware.image import Function, Image
-from harness.target import Costs, Setup, Target
+from harness.target import Costs, Setup, Target, as_text
 
 Regions = tuple[int, int] | Sequence[tuple[int, int]]
 
 _NO_ARGUMENTS = np.zeros((1, 0), np.uint8)
-_FIRST_PERIPHERAL = 0x4000_0000
-_MAX_REGISTER_PAGES = 256
 _MAX_PROGRAMS = 64
-
-
-@dataclass(frozen=True, eq=False)
-class _State:
-    ram: Array
-    registers: Any
 
 
 class Emulator(Target):
     """Runs the functions of a Cortex-M ELF file in Unicorn, and models their cycles.
 
     `core`, `flash` and `ram` default to what the ELF says; the last two are (origin, length) or lists of such pairs.
-    A call that takes more than `max_cycles` has hung. `boot=False` skips the image's start-up code.
+    A call that takes more than `max_cycles` has hung. `boot` is True to run from reset to main, a function or
+    "file.c:line" to run to, or False to skip the start-up code. `registers` and `stubs` hold from reset: see
+    `register` and `stub`. `symbols` is the ELF that goes with a .hex or .bin file.
     """
 
     def __init__(
@@ -51,23 +48,74 @@ class Emulator(Target):
         flash: Regions | None = None,
         ram: Regions | None = None,
         max_cycles: int = 1_000_000_000,
-        boot: bool = True,
+        boot: bool | str = True,
+        registers: Mapping[int, Any] | None = None,
+        stubs: Mapping[str, Any] | None = None,
+        symbols: str | os.PathLike[str] | None = None,
     ) -> None:
         if not (isinstance(max_cycles, numbers.Real) and 1 <= max_cycles <= 2**60):
             raise HarnessError(f"max_cycles is a positive number of cycles up to 2**60, got {max_cycles!r}")
-        image = Image(elf)
+        if not all(given is None or isinstance(given, Mapping) for given in (registers, stubs)):
+            raise HarnessError("registers and stubs are dicts, such as {0x40021000: 2} and {'HAL_Delay': None}")
+        image = Image(elf, symbols)
         image.architecture.check_emulable()
         chosen = image.architecture.core() if core is None else core_at(core)
         name = f"{chosen.name if core is None else platform_named(core).name}@emulator"
         has = {"instructions", "emulator"} | ({"cycles"} if chosen.is_modelled else set())
         super().__init__(image, name, chosen.cycle_source, has, Costs())
         self.core = chosen.name
-        self._engine: Engine = Engine(image, chosen, memory_map(image, flash, ram), int(max_cycles))
-        self._programs: dict[tuple[Plan, bytes], Program] = {}
-        self._state: _State | None = None  # a saved state that equals the present one, if there is any
-        self._stack_pointer: int = self._engine.memory.layout.stack_top
+        self._engine: Chip = Chip(image, chosen, memory_map(image, flash, ram), int(max_cycles))
+        self._programs: dict[tuple[Plan, bytes, int], Program] = {}
+        self._state: State | None = None  # a saved state that equals the present one, if there is any
+        self._running: bool = False
+        self._engine.around.registers.rules = None if registers is None else {}
+        for address, rule in (registers or {}).items():
+            self.register(address, rule)
+        for function, result in (stubs or {}).items():
+            self.stub(function, result)
         self._start_up(boot)
         self.mark()
+
+    def run_to(self, place: str) -> None:
+        with self._lock:
+            self._check_idle()
+            if self._engine.around.main is None:
+                raise HarnessError(f"{self.firmware} was not run from reset, so there is nothing to run on; use call()")
+            stops = places.addresses(self.image, place)
+            try:
+                self._run_main(stops, place)
+            except BaseException as error:
+                self._recover(error)
+                raise
+
+    def register(self, address: int, rule: Any) -> None:
+        with self._lock:
+            self._check_idle()
+            checked, memory = as_rule(address, rule), self._engine.memory
+            if memory.permissions(address):
+                raise HarnessError(f"{address:#010x} is memory, not a peripheral's register; set it with write()")
+            memory.map_devices(address, address + 4)
+            registers, self._state = self._engine.around.registers, None
+            registers.rules = {**(registers.rules or {}), int(address): checked}
+
+    def stub(self, function: str, result: Any = None) -> None:
+        with self._lock:
+            self._check_idle()
+            stub, around, self._state = Stub(self._expressions(), function, result), self._engine.around, None
+            self._engine.surround(replace(around, stubs={**around.stubs, stub.function.address: stub}))
+
+    def take_output(self) -> str:
+        if self.closed:
+            return ""
+        text = self.output
+        self._engine.output.clear()
+        return text
+
+    @property
+    def output(self) -> str:
+        """What the firmware has printed through semihosting."""
+        self._check_open()
+        return as_text(self._engine.output)
 
     def close(self) -> None:
         with self._lock:
@@ -84,98 +132,140 @@ class Emulator(Target):
         with self._lock:
             return self._engine.edges.constants()
 
-    def _start_up(self, boot: bool) -> None:
+    def _start_up(self, boot: bool | str) -> None:
         engine, image = self._engine, self.image
         main = image.address_of("main")
-        reset = self._function_at(image.vectors[1]) if image.vectors else None
+        reset = image.vectors[1] if image.vectors else None
+        if isinstance(boot, str) and reset is None:
+            raise HarnessError(f"{self.firmware} has no vector table, so it cannot run from reset; leave out boot=")
         # Where the compiler has merged main into the reset handler, there is no place to stop.
-        if boot and reset and main is not None and not image.debug.inlines(reset.name, reset.address, "main"):
-            self._boot(reset, main)
-            self._stack_pointer = engine.register(UC_ARM_REG_SP)
-            constructors = []
-        else:
-            for section in image.sections:
-                engine.memory.write(section.address, section.data)
-            engine.memory.write(CPACR, FPU_ACCESS.to_bytes(4, "little"))
-            constructors = image.constructors()
-        engine.machine["stack_floor"] = engine.memory.layout.stack_floor(image, self._stack_pointer)
-        for address in constructors:
-            self._execute(make_plan(self._function_at(address), (), None, self.image.abi), _NO_ARGUMENTS)
-
-    def _boot(self, reset: Function, main: int) -> None:
-        """Run from reset to main. Until then, a peripheral's registers act as RAM."""
-        engine, memory = self._engine, self._engine.memory
-        power_on, plan = self._save(), make_plan(reset, (), None, self.image.abi)
-        pages: list[int] = []
-        while True:
+        to_main = bool(boot) and reset is not None and main is not None and not image.debug.inlined("main", reset)
+        if reset is not None and (isinstance(boot, str) or to_main):
+            engine.set_register("sp", engine.memory.layout.stack_top)
+            engine.set_register("lr", engine.main_end | 1)
+            engine.around.main = engine.thread_at(reset)
+            place = boot if isinstance(boot, str) else "main"
             try:
-                self._execute(plan, _NO_ARGUMENTS, until=main)
-                break
+                self._run_main(places.addresses(image, boot) if isinstance(boot, str) else [main or 0], place)
             except Fault as fault:
-                stop, page = engine.machine["stop"], int(engine.machine["detail"])
-                register = stop in (Stop.BAD_READ, Stop.BAD_WRITE) and page >= _FIRST_PERIPHERAL
-                if not register or memory.permissions(page) or len(pages) == _MAX_REGISTER_PAGES:
-                    fault.args = (f"{fault}\n  before main; boot=False loads the data and skips the start-up code",)
-                    raise
-            pages.append(page)
-            memory.map(page, page + PAGE, READ | WRITE)
-            for page in pages:
-                memory.write(page, bytes(PAGE))
-            self._programs.clear()
-            self._load(power_on)
-        if engine.machine["stop"] == Stop.DONE:
-            raise HarnessError(f"{reset.name} in {self.image.path.name} returned before main; boot=False skips it")
-        for page in pages:
-            memory.unmap(page, page + PAGE)
+                fault.args = (f"{fault}\n  boot=False loads the data and skips the start-up code",)
+                raise
+            return
+        for section in image.sections:
+            engine.memory.write(section.address, section.data)
+        engine.memory.write(CPACR, FPU_ACCESS.to_bytes(4, "little"))
+        engine.place_stack(engine.memory.layout.stack_top)
+        for address in image.constructors():
+            self._execute(make_plan(self._function_at(address), (), None, image.abi), _NO_ARGUMENTS)
+
+    def _run_main(self, stops: list[int], place: str) -> None:
+        engine, schedulers = self._engine, places.schedulers(self.image)
+        self._state, self._running = None, True
+        try:
+            reached = engine.run_main({*stops, *schedulers})
+        except Stopped as stopped:
+            fault = self._fault(stopped, self._function_at(self.image.vectors[1] if self.image.vectors else 0))
+            fault.args = (f"{fault}\n  on the way to {place}",)
+            raise fault from None
+        finally:
+            self._running = False
+        if reached in schedulers and reached not in stops:
+            raise HarnessError(
+                f"{self.firmware} starts an RTOS scheduler before {place}, and the emulator does not switch tasks; "
+                f'stop before it with boot="{schedulers[reached]}", then call the function that sets the model up'
+            )
+        if reached == engine.main_end:
+            raise HarnessError(f"the reset handler of {self.firmware} returned before {place}; boot=False skips it")
 
     def _function_at(self, address: int) -> Function:
         symbol = self.image.function_at(address)
-        return Function(symbol.name if symbol else f"{address:#x}", address, None)
+        return Function(symbol.display_name if symbol else f"{address:#x}", address, None)
 
     def _run(self, plan: Plan, rows: Array, setup: Setup | None, *, stream: bool) -> Array:
+        self._check_idle()
         try:
             if setup is None:
                 return self._execute(plan, rows)
             start, constants = setup.start, setup.constants
             present = self._save()
             self._load(start)
-            results = self._execute(plan, rows, constants, None if stream else start.registers)
+            results = self._execute(plan, rows, constants, None if stream else start.context)
             self._state = None if stream else start
             self._load(present)
             return results
         except BaseException as error:  # Ctrl-C too leaves the firmware halfway
-            if not isinstance(error, Fault):
-                self._engine.forget_code()  # an edge may be only half learnt
-            self._engine.forget_program()
-            self.reset()
+            self._recover(error)
             raise
 
-    def _execute(
-        self, plan: Plan, rows: Array, constants: bytes = b"", undo_to: Any = None, until: int | None = None
-    ) -> Array:
+    def _recover(self, error: BaseException) -> None:
+        if not isinstance(error, Fault):
+            self._engine.forget_code()  # an edge may be only half learnt
+        self._engine.forget_program()
+        self._state = None
+        self.reset()
+
+    def _execute(self, plan: Plan, rows: Array, constants: bytes = b"", undo_to: Any = None) -> Array:
         engine = self._engine
-        program = self._programs.get((plan, constants))
+        key = plan, constants, engine.around.stack_pointer
+        program = self._programs.get(key)
         if program is None:
             if len(self._programs) == _MAX_PROGRAMS:
                 del self._programs[next(iter(self._programs))]
-            program = make_program(plan, constants, engine.memory, self._stack_pointer)
-            if program.entry_sp < engine.machine["stack_floor"]:
+            if key[2] - plan.stacked_bytes < engine.around.stack_floor:
                 raise HarnessError(f"the stack has no room for the arguments of {plan.function.name}")
-            self._programs[plan, constants] = program
-        self._state = None
+            program = self._programs[key] = make_program(plan, constants, engine.memory, key[2])
+        feeds = [Feed(argument, rows, engine.machine) for argument in program.feeds]
+        engine.peripherals.feeds = {feed.form.within[1] & -4: feed for feed in feeds}
+        self._state, self._running = None, True
         try:
-            return engine.run(program, rows, undo_to, until)
+            results = engine.run(program, rows, undo_to)
         except Stopped as stopped:
-            raise explain(stopped, engine, self.image, plan.function, self.name) from None
+            raise self._fault(stopped, plan.function) from None
+        finally:
+            self._running, engine.peripherals.feeds = False, {}
+        for feed in feeds:
+            if not feed.was_read:
+                raise HarnessError(f"{plan.function.name} never read {feed.form.name}, so it saw no input; correct at=")
+        reserved, used = self.image.stack_reserved, engine.memory.layout.stack_top - program.entry_sp
+        self._heap_bytes, self._stack_room = engine.heap_bytes, None if reserved is None else reserved - used
+        return results
 
-    def _save(self) -> _State:
+    def _fault(self, stopped: Stopped, called: Function) -> Fault:
+        fault = explain(stopped, self._engine, self.image, called, self.name)
+        if fault.cause.startswith("hang"):
+            fault.args = (f"{fault}{polling.advice(self._engine, self.image)}",)
+        return fault
+
+    def _read(self, address: int, size: int) -> bytes:
+        return self._engine.memory.read_checked(address, size)
+
+    def _write(self, address: int, data: bytes) -> None:
+        self._state = None
+        self._engine.memory.write_checked(address, data)
+
+    def _assumptions(self) -> list[str]:
+        around = self._engine.around
+        rules = around.registers.rules
+        return [
+            *sorted(f"stub {stub.function.name}: {describe(stub.result)}" for stub in around.stubs.values()),
+            *(f"register {address:#010x}: {rule!r}" for address, rule in sorted((rules or {}).items())),
+            *([] if rules is None else ["other peripherals act as RAM"]),
+        ]
+
+    def _check_idle(self) -> None:
+        self._check_open()
+        if self._running:
+            raise HarnessError("a stub or a register's callback may only read and write; the firmware is still running")
+
+    def _save(self) -> State:
+        self._check_idle()
         if self._state is None:
-            self._state = _State(self._engine.memory.ram.copy(), self._engine.uc.context_save())
+            self._state = self._engine.save()
         return self._state
 
-    def _load(self, state: _State) -> None:
+    def _load(self, state: State) -> None:
+        self._check_idle()
         if state is not self._state:
             self._state = None
-            self._engine.memory.ram[:] = state.ram
-            self._engine.uc.context_restore(state.registers)
+            self._engine.load(state)
             self._state = state

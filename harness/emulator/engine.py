@@ -1,7 +1,8 @@
 """One Unicorn engine with its hooks, and the loop that runs a batch in it."""
 
 import ctypes
-from collections.abc import Container
+import weakref
+from collections.abc import Callable, Container
 from typing import Any
 
 import numpy as np
@@ -9,13 +10,15 @@ import unicorn
 from unicorn import arm_const
 from unicorn.unicorn_py3.unicorn import uclib
 
+from harness.calling.plan import linked
+from harness.calling.slots import Word
 from harness.calling.values import Array
 from harness.emulator import bus, meter
 from harness.emulator.edges import Edges, Stopped
 from harness.emulator.memory import Memory
 from harness.emulator.memory_map import MemoryMap
-from harness.emulator.program import Program
-from harness.emulator.records import MACHINE, MOVE, NOWHERE, TAILS, Stop
+from harness.emulator.program import Program, register_id
+from harness.emulator.records import MACHINE, MOVE, NOWHERE, PAGE, TAILS, Stop
 from harness.errors import HarnessError
 from harness.firmware.cores import Core
 from harness.firmware.image import Image
@@ -31,17 +34,21 @@ _MODELS = {
 _SLICE_CYCLES = 4_000_000  # between returns to Python, which is where Ctrl-C is seen
 _TRANSLATION_BYTES = 64 << 20  # Unicorn's own choice reserves 1 GiB for every engine
 
+_CALLBACK = ctypes.CFUNCTYPE(ctypes.c_uint64, ctypes.c_void_p, ctypes.c_uint64, ctypes.c_uint32, ctypes.c_uint64)
+
 
 class Engine:
     def __init__(self, image: Image, core: Core, layout: MemoryMap, max_cycles: int) -> None:
         self._record = np.zeros(1, MACHINE)
         self.machine: Any = self._record[0]
         self.machine["address"] = self._data = self._record.ctypes.data
-        self.machine["max_cycles"] = max_cycles
+        self.machine["max_cycles"] = self.max_cycles = max_cycles
         self.memory = Memory(layout, image, self.machine)
         self.edges = Edges(core, self.memory, self.machine)
         self._program: Program | None = None
         self._code_hooks: dict[int, ctypes.c_size_t] = {}
+        self._callbacks: dict[object, Any] = {}
+        self._error: BaseException | None = None  # from one of them
 
         # UC_MODE_MCLASS would replace the model by Cortex-M33, which runs nearly anything.
         self.uc = uc = unicorn.Uc(unicorn.UC_ARCH_ARM, unicorn.UC_MODE_THUMB, _MODELS[core.family])
@@ -55,6 +62,9 @@ class Engine:
         _check(
             uclib.uc_mmio_map(uc._uch, TAILS, len(arena), bus.on_tail_read, self._data, bus.on_tail_write, self._data)
         )
+        read = self._callback("read", lambda engine, offset, size, _: engine._reach(offset, size, None))
+        write = self._callback("write", Engine._reach)
+        _check(uclib.uc_mmio_map(uc._uch, bus.DEVICES, PAGE, read, 0, write, 0))
         self._add_hook(unicorn.UC_HOOK_TLB_FILL, bus.on_page)
         self._add_hook(unicorn.UC_HOOK_BLOCK, meter.on_block)
         self._add_hook(unicorn.UC_HOOK_INSN_INVALID, meter.on_invalid)
@@ -62,8 +72,8 @@ class Engine:
         self.scene = uc.context_save()
         self.machine["scene"] = self.scene.context.value
 
-    def run(self, program: Program, rows: Array, undo_to: Any = None, until: int | None = None) -> Array:
-        """Run every row, or up to the first block at `until`. With a Unicorn context in `undo_to`, undo each row."""
+    def run(self, program: Program, rows: Array, undo_to: Any = None) -> Array:
+        """Run every row. With a Unicorn context in `undo_to`, undo each."""
         machine = self.machine
         if program is not self._program or undo_to is not None:
             self._prepare(program)
@@ -71,23 +81,33 @@ class Engine:
             self.memory.arena[offset : offset + len(contents)] = contents
         if self.edges.outdated():
             self.forget_code()
-        results = np.zeros(len(rows), program.plan.result)
+        # A fault's diagnosis may run on, so both stay alive.
+        self._batch = rows, results = linked(rows, program.pointers), np.zeros(len(rows), program.plan.result)
         machine["inputs"], machine["results"] = rows.ctypes.data, results.ctypes.data
         machine["context"] = 0 if undo_to is None else undo_to.context.value
         machine["row"], machine["rows"] = -1, len(rows)
         machine["previous"], machine["row_cycles"] = NOWHERE, machine["cycles"]
-
-        self.advance(self.memory.return_address, () if until is None else (until,))
+        for address, size in program.variables:
+            self.memory.note_write(address, size)
+        try:
+            self.advance(self.memory.return_address, ())
+        finally:
+            machine["context"] = 0
+        del self._batch
         return results
 
     def advance(self, address: int, stops: Container[int]) -> int:
         """Run from `address` until the batch is done, or up to a block at one of `stops`. Gives where that is."""
         machine = self.machine
         while True:
-            machine["stop"] = Stop.NONE.value
-            machine["pause_at"] = pause_at = machine["cycles"] + _SLICE_CYCLES
-            machine["limit"] = min(pause_at, machine["row_cycles"] + machine["max_cycles"])
+            start = int(machine["cycles"])
+            machine["stop"], machine["pause_at"] = Stop.NONE.value, start + _SLICE_CYCLES
+            end, deadline = int(machine["row_cycles"]) + self.max_cycles, self.deadline(address)
+            machine["limit"] = limit = min(start + _SLICE_CYCLES, end, end if deadline is None else deadline)
             uclib.uc_emu_start(self.uc._uch, address | 1, 0, 0, 0)  # its status says less than `stop` does
+            if self._error:
+                error, self._error = self._error, None
+                raise error
             stop, address = int(machine["stop"]), int(machine["site"])
             if stop == Stop.DONE or (stop == Stop.NEW_EDGE and address in stops):
                 return address
@@ -95,11 +115,80 @@ class Engine:
                 self._learn(int(machine["detail"]))
             elif stop == Stop.NEW_CODE:
                 self.forget_code()
-            elif stop != Stop.PAUSE:
+            elif stop not in (Stop.PAUSE, Stop.HANG):
                 raise Stopped
+            elif machine["cycles"] == start:  # not one more block fits, so this limit is the cause
+                if limit == end:
+                    machine["stop"] = Stop.HANG.value
+                    raise Stopped
+                address = self.on_deadline(address)
 
-    def register(self, register: int) -> int:
-        return int(self.uc.reg_read(register))
+    def deadline(self, address: int) -> int | None:
+        """The count of cycles at which `on_deadline` is due. It is asked whenever the engine is about to go on."""
+        return None
+
+    def on_deadline(self, address: int) -> int:
+        """Gives the address at which to go on."""
+        return address
+
+    def on_device(self, address: int, size: int, value: int | None, site: int) -> int:
+        """Answer a read, or with a value a write, in the pages of `Memory.map_devices`."""
+        raise NotImplementedError
+
+    def watch(self, address: int, callback: Callable[[Any, int], None]) -> tuple[int, ctypes.c_size_t]:
+        """Call back with this engine and the address, before each run of the instruction there."""
+        handle = ctypes.c_size_t()
+        function = self._callback(id(handle), lambda engine, *_: callback(engine, address))
+        self._add_hook(unicorn.UC_HOOK_CODE, function, handle, address, address)
+        self.uc.ctl_remove_cache(address, address + 2)
+        self._callbacks[id(handle), "handle"] = handle
+        return address, handle
+
+    def unwatch(self, watch: tuple[int, ctypes.c_size_t]) -> None:
+        address, handle = watch
+        uclib.uc_hook_del(self.uc._uch, handle)
+        self.uc.ctl_remove_cache(address, address + 2)
+        del self._callbacks[id(handle)], self._callbacks[id(handle), "handle"]
+
+    def stop_here(self, address: int) -> None:
+        """End the run from a callback. Inside IT, it ends with the block."""
+        self.machine["stop"], self.machine["site"], self.machine["limit"] = Stop.DONE.value, address, -1
+        self.uc.emu_stop()
+
+    def register(self, register: int | str) -> int:
+        return int(self.uc.reg_read(register_id(register) if isinstance(register, str) else register))
+
+    def set_register(self, name: str, value: int) -> None:
+        self.uc.reg_write(register_id(name), value)
+
+    def argument_word(self, word: Word) -> bytes:
+        """At a function's first instruction."""
+        if isinstance(word, str):
+            return self.register(word).to_bytes(4, "little")
+        return self.memory.read_checked(self.register("sp") + word, 4)
+
+    def _reach(self, offset: int, size: int, value: int | None) -> int:
+        page, site = divmod(int(self.machine["accessor"]), 1 << 32)
+        self._flush_tlb()
+        return self.on_device(page * PAGE + offset, size, value, site)
+
+    def _callback(self, key: object, function: Callable[[Any, int, int, int], int | None]) -> int:
+        """A C pointer to a Python function. It holds the engine weakly, so that the engine is freed when dropped."""
+        engine = weakref.proxy(self)
+
+        def guarded(_: int, first: int, second: int, third: int) -> int:
+            try:
+                return 0 if engine._error else function(engine, first, second, third) or 0
+            except BaseException as error:  # ctypes would print it and carry on
+                engine._error = error
+                engine.stop_here(-1)
+                return 0
+
+        self._callbacks[key] = pointer = _CALLBACK(guarded)
+        return ctypes.cast(pointer, ctypes.c_void_p).value or 0
+
+    def _flush_tlb(self) -> None:
+        self.uc.ctl(unicorn.UC_CTL_TLB_FLUSH, unicorn.UC_CTL_IO_WRITE)
 
     def forget_program(self) -> None:
         """Lay out the next call's buffers afresh, with whole guards."""
@@ -112,10 +201,10 @@ class Engine:
             machine, moves = self.machine, program.moves.ctypes.data
             machine["moves"], machine["moves_end"] = moves, moves + program.moves.nbytes
             machine["moves_after"] = moves + program.moves_before * MOVE.itemsize
-            machine["input_bytes"], machine["result_bytes"] = program.plan.row.itemsize, program.plan.result.itemsize
+            machine["input_bytes"], machine["result_bytes"] = program.plan.row_bytes, program.plan.result.itemsize
             machine["entry_sp"] = program.entry_sp
         self.memory.forget_writes()
-        self.uc.ctl(unicorn.UC_CTL_TLB_FLUSH, unicorn.UC_CTL_IO_WRITE)
+        self._flush_tlb()
         self._program = program
 
     def _learn(self, block: int) -> None:

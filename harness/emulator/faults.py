@@ -1,5 +1,7 @@
 """Say why and where a run stopped."""
 
+import itertools
+
 from unicorn.arm_const import UC_ARM_REG_PC
 
 from harness.emulator.edges import Block, Stopped
@@ -8,16 +10,16 @@ from harness.emulator.memory import Buffer
 from harness.emulator.memory_map import WINDOW_BYTES
 from harness.emulator.probes import REGISTER_IDS
 from harness.emulator.records import Stop
-from harness.errors import Fault
+from harness.errors import Fault, HarnessError
 from harness.firmware.image import Function, Image
-from harness.timing.thumb import Instruction
+from harness.timing.thumb import LR, SP, Instruction
 
 _NEAR_BYTES = 32 << 10  # an access this close to a buffer was meant for it
 _ENDINGS = {
-    "wfi": "hang: `wfi` waits for an interrupt, and none comes in the emulator",
+    "wfi": "hang: `wfi` waits for an interrupt, and the emulator raises only SysTick's",
     "wfe": "hang: `wfe` waits for an event, and none comes in the emulator",
-    "svc": "supervisor call `{}`; the emulator runs no exception handlers",
-    "bkpt": "breakpoint `{}`, as from a failed assertion or semihosting",
+    "svc": "supervisor call `{}`, which the emulator does not deliver; if it starts an RTOS, stop before that",
+    "bkpt": "breakpoint `{}`, as from a failed assertion",
     "udf": "undefined instruction `{}`, as from __builtin_trap or a failed assertion",
 }
 
@@ -28,10 +30,24 @@ def explain(stopped: Stopped, engine: Engine, image: Image, called: Function, ta
     if site is None:
         site = block[-1].address if block else called.address
     known = site >= 0 and site != engine.memory.return_address
-    fault = image.fault(cause, site if known else None, called, target)
+    fault = image.fault(cause, site if known else None, called, target, _callers(engine, image, site) if known else ())
     fault.row = max(int(engine.machine["row"]), 0)
     fault.cycles = int(engine.machine["cycles"] - engine.machine["row_cycles"])
     return fault
+
+
+def _callers(engine: Engine, image: Image, site: int) -> list[int]:
+    """The registers are those at PC, which for most faults is the start of the site's block."""
+    memory, pc = engine.memory, engine.register(UC_ARM_REG_PC)
+    registers = {number: engine.register(register) for number, register in enumerate(REGISTER_IDS)}
+    start = pc if image.function_at(pc) == image.function_at(site) else site
+    try:
+        found = image.unwinder.callers(
+            start, registers, SP, LR, lambda address: memory.read_word(address) if memory.holds(address, 4) else None
+        )
+    except HarnessError:  # damaged debug information must not hide the fault
+        return []
+    return list(itertools.takewhile(lambda at: image.function_at(at) and memory.holds_code(at), found))
 
 
 def _diagnose(engine: Engine, block: Block) -> tuple[str, int | None]:
@@ -40,7 +56,7 @@ def _diagnose(engine: Engine, block: Block) -> tuple[str, int | None]:
     pc = engine.register(UC_ARM_REG_PC)
     match stop:
         case Stop.HANG:
-            limit = machine["max_cycles"]
+            limit = engine.max_cycles
             return f"hang: no return within {limit:,} cycles; if it is not an endless loop, raise max_cycles=", site
         case Stop.STACK_OVERFLOW:
             depth, room = machine["entry_sp"] - detail, machine["entry_sp"] - machine["stack_floor"]
@@ -137,7 +153,8 @@ def _bad_access(engine: Engine, address: int, writes: bool) -> str:
     if 0x4000_0000 <= address < 0x6000_0000 or address >= 0xE000_0000:
         return f"{verb} the peripheral register at {address:#010x}, which the emulator does not model"
     return (
-        f"{verb} {address:#010x}, outside the image's flash and RAM; if the chip has memory there, pass ram= or flash="
+        f"{verb} {address:#010x}, outside the image's flash and RAM; if the chip has memory there, "
+        "pass ram= or flash=, and if a register, give it a rule in registers="
     )
 
 

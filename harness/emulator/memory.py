@@ -7,14 +7,16 @@ from typing import Any
 import numpy as np
 
 from harness.calling.values import MAX_BUFFER_BYTES, Array
+from harness.emulator import bus
 from harness.emulator.memory_map import WINDOW_BYTES, MemoryMap
-from harness.emulator.records import EXECUTE, PAGE, PAGE_BITS, READ, SCB_PAGE, TAIL, WRITE
+from harness.emulator.records import DEVICE, EXECUTE, PAGE, PAGE_BITS, READ, SCB_PAGE, TAIL, WRITE
+from harness.errors import HarnessError
 from harness.firmware.image import Image
 
 _GUARD = np.full(PAGE, 0xA5, np.uint8)
 _BUFFER_GAP = 64 << 10  # unmapped, so that a wild index lands in no other buffer
 _FIRST_BUFFER = 1 << 20  # within the window
-_SPARE_BYTES = 2 << 20  # for registers during start-up, and for the partly used pages of buffers
+_SPARE_BYTES = 2 << 20  # for the partly used pages of buffers
 # Pages 64 apart can share a TLB slot. Code and data tend to start at multiples of that, and stacks to end there.
 _QUIET_PAGE = 37 * PAGE
 _RETURN_CODE = b"\x60\x47"  # bx r12: the hook has put the next row's function there
@@ -66,8 +68,8 @@ class Memory:
         self._code += [(section.address, section.end) for section in image.sections]
 
         self.write(self.return_address, _RETURN_CODE)
-        for section in image.sections:
-            self.write(section.load_address, section.data)
+        for address, data in image.stored:
+            self.write(address, data)
         tables = {"pages": self._pages, "dirty": self._dirty, "written": self._written, "tails": self._tails}
         for name, array in {"arena": self.arena, "backup": self._backup, "guard": _GUARD, **tables}.items():
             machine[name] = array.ctypes.data
@@ -81,7 +83,36 @@ class Memory:
         self._pages[start >> PAGE_BITS : end + PAGE - 1 >> PAGE_BITS] = 0
 
     def permissions(self, address: int) -> int:
-        return int(self._pages[address >> PAGE_BITS]) % PAGE
+        return int(self._pages[address >> PAGE_BITS]) % PAGE & ~DEVICE
+
+    def map_devices(self, start: int, end: int) -> None:
+        """Leave to the peripherals whatever is not memory there."""
+        pages = self._pages[start >> PAGE_BITS : end + PAGE - 1 >> PAGE_BITS]
+        pages[pages == 0] = DEVICE
+
+    def is_device(self, address: int) -> bool:
+        return bool(self._pages[address >> PAGE_BITS] == DEVICE)
+
+    def holds(self, address: int, size: int, writable: bool = False) -> bool:
+        pages = self._pages[address >> PAGE_BITS : address + size + PAGE - 1 >> PAGE_BITS]
+        return address + size <= 1 << 32 and bool((pages & (WRITE if writable else READ)).all())
+
+    def read_checked(self, address: int, size: int) -> bytes:
+        if not self.holds(address, size):
+            raise HarnessError(f"cannot read {size:,} byte(s) at {address:#010x}, which is neither flash nor RAM")
+        return self.read(address, size)
+
+    def write_checked(self, address: int, data: bytes) -> None:
+        overruns = any(b.address <= address <= b.address + b.size < address + len(data) for b in self.buffers)
+        if overruns or not self.holds(address, len(data), writable=True):
+            raise HarnessError(f"cannot write {len(data):,} byte(s) at {address:#010x}, as not all of that is RAM")
+        self.write(address, data)
+
+    def note_write(self, address: int, size: int) -> None:
+        """While rows are undone, so must be what the host writes."""
+        if self._machine["context"]:
+            for page in range(address & -PAGE, address + size, PAGE):
+                bus.note_write(int(self._machine["address"]), self._offset(page))
 
     def host_address(self, address: int) -> int:
         return int(self.arena.ctypes.data) + self._offset(address)
@@ -97,6 +128,7 @@ class Memory:
         return int.from_bytes(self.read(address, 4), "little")
 
     def write(self, address: int, data: bytes) -> None:
+        self.note_write(address, len(data))
         done = 0
         for view in self._views(address, len(data)):
             view[:] = np.frombuffer(data, np.uint8, len(view), done)

@@ -35,7 +35,7 @@ class MemoryMap:
 
 
 def memory_map(image: Image, flash: object, ram: object) -> MemoryMap:
-    stored = [(s.load_address, s.load_address + s.size) for s in image.sections if s.data]
+    stored = [(address, address + len(data)) for address, data in image.stored]
     variables = [(s.address, s.end) for s in image.sections if s.in_ram]
     stored = [span for span in stored if span not in variables]
     named_tops = [image.vectors[0]] if image.vectors else map(image.address_of, _STACK_SYMBOLS)

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 from unicorn import arm_const
 
-from harness.calling.aapcs import Word
-from harness.calling.plan import VALUE_OFFSET, Plan, Role
+from harness.calling.plan import VALUE_OFFSET, Argument, Plan, Role, linked
+from harness.calling.slots import Word
 from harness.calling.values import Array
 from harness.emulator.memory import Buffer, Memory
 from harness.emulator.records import MOVE, Action
+from harness.errors import HarnessError
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,43 +18,44 @@ class Program:
     plan: Plan
     buffers: tuple[Buffer, ...]
     constants: list[tuple[int, Array]]  # arena offset and contents of the buffers that are filled once per run
+    pointers: list[tuple[int, Array]]  # to put into every row
+    variables: list[tuple[int, int]]  # address and size of those that the moves write
+    feeds: list[Argument]  # the inputs that arrive through a peripheral's register
     moves: Array
     moves_before: int  # how many of them precede the call
     entry_sp: int
 
 
-def make_program(plan: Plan, constants: bytes, memory: Memory, stack_pointer: int) -> Program:
+def make_program(plan: Plan, given: bytes, memory: Memory, stack_pointer: int) -> Program:
     entry_sp = (stack_pointer & -8) - plan.stacked_bytes
-    pointers = [argument for argument in plan.arguments if argument.by_pointer]
-    buffers = memory.allocate([(argument.name, argument.nbytes) for argument in pointers])
+    buffers = memory.allocate([(argument.form.name, argument.form.nbytes) for argument in plan.buffers])
+    placed = dict(zip(plan.buffers, buffers, strict=True))
+    addresses = {argument: buffer.address for argument, buffer in placed.items()}
+    constants = linked(np.frombuffer(given, np.uint8), plan.pointers(Role.CONSTANT, addresses))
     arena = memory.arena.ctypes.data
     before: list[tuple[int, int, int, int]] = []
     after: list[tuple[int, int, int, int]] = []
-    filled = []
+    filled, variables, feeds = [], [], []
 
     def put(word: Word, value: int, from_row: bool = False) -> None:
         if isinstance(word, str):
-            before.append((Action.LOAD_REGISTER if from_row else Action.SET_REGISTER, _register(word), value, 4))
+            before.append((Action.LOAD_REGISTER if from_row else Action.SET_REGISTER, register_id(word), value, 4))
         else:
             home = memory.host_address(entry_sp + word)
             before.append((Action.LOAD_MEMORY if from_row else Action.SET_WORD, home, value, 4))
 
-    for argument, buffer in zip(pointers, buffers, strict=True):
-        put(argument.words[0], buffer.address)
-        home = arena + buffer.offset
-        if argument.role is Role.INPUT:
-            before.append((Action.LOAD_MEMORY, home, argument.offset, buffer.size))
-        elif argument.role is Role.OUTPUT:
-            before.append((Action.ZERO, home, 0, buffer.size))
-            after.append((Action.STORE_MEMORY, home, argument.offset, buffer.size))
-        else:
-            filled.append((buffer.offset, np.frombuffer(constants, np.uint8, buffer.size, argument.offset)))
-        if buffer.guard_bytes:
-            after.append((Action.CHECK_GUARD, home - buffer.guard_bytes, buffer.address, buffer.guard_bytes))
+    def transfer(argument: Argument, home: int) -> None:
+        if argument.form.role is Role.INPUT:
+            before.append((Action.LOAD_MEMORY, home, argument.offset, argument.form.nbytes))
+        elif argument.form.role is Role.OUTPUT:
+            after.append((Action.STORE_MEMORY, home, argument.offset, argument.form.nbytes))
+
     for argument in plan.arguments:
-        for number, word in enumerate(() if argument.by_pointer else argument.words):
+        for number, word in enumerate(argument.words):
             offset = argument.offset + 4 * number
-            if argument.role is Role.INPUT:
+            if argument.form.by_pointer:
+                put(word, addresses[argument])
+            elif argument.form.role is Role.INPUT:
                 put(word, offset, from_row=True)
             else:
                 put(word, int.from_bytes(constants[offset : offset + 4], "little"))
@@ -63,10 +65,32 @@ def make_program(plan: Plan, constants: bytes, memory: Memory, stack_pointer: in
     # Unicorn clears four bits of s0 when s1 is written, and so on for every pair: write the higher one first.
     before.sort(key=lambda move: -move[1])
 
+    for argument, buffer in placed.items():
+        home = arena + buffer.offset
+        transfer(argument, home)
+        if argument.form.role in (Role.OUTPUT, Role.SCRATCH):
+            before.append((Action.ZERO, home, 0, buffer.size))
+        elif argument.form.role is Role.CONSTANT:
+            filled.append((buffer.offset, constants[argument.offset :][: buffer.size]))
+        if buffer.guard_bytes:
+            after.append((Action.CHECK_GUARD, home - buffer.guard_bytes, buffer.address, buffer.guard_bytes))
+    for argument in plan.in_place:
+        form, (parent, at) = argument.form, argument.form.within
+        if parent is not None:
+            transfer(argument, arena + placed[plan.arguments[parent]].offset + at)
+        elif memory.holds(at, form.nbytes, writable=True):
+            transfer(argument, memory.host_address(at))
+            variables += [(at, form.nbytes)] * (form.role is Role.INPUT)
+        elif form.role is Role.INPUT and memory.is_device(at):
+            feeds.append(argument)
+        else:
+            raise HarnessError(f"{form.name} ({form.nbytes:,} bytes at {at:#010x}) is not in RAM; correct at=")
+
     for number, word in enumerate(plan.value_words):
-        after.append((Action.STORE_REGISTER, _register(str(word)), VALUE_OFFSET + 4 * number, 4))
-    return Program(plan, buffers, filled, np.array(before + after, MOVE), len(before), entry_sp)
+        after.append((Action.STORE_REGISTER, register_id(str(word)), VALUE_OFFSET + 4 * number, 4))
+    pointers, moves = plan.pointers(Role.INPUT, addresses), np.array(before + after, MOVE)
+    return Program(plan, buffers, filled, pointers, variables, feeds, moves, len(before), entry_sp)
 
 
-def _register(name: str) -> int:
+def register_id(name: str) -> int:
     return int(getattr(arm_const, f"UC_ARM_REG_{name.upper()}"))

@@ -1,12 +1,13 @@
 """An ELF file: its sections, symbols, core and sizes."""
 
+import bisect
 import difflib
 import hashlib
 import io
 import os
 import re
 import struct
-from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -16,13 +17,17 @@ from elftools.elf.elffile import ELFFile
 
 from harness.errors import Fault, HarnessError
 from harness.firmware.architecture import Architecture
-from harness.firmware.dwarf import DebugInfo, Signature, reading
+from harness.firmware.dwarf import DebugInfo, Signature
+from harness.firmware.files import read_firmware
+from harness.firmware.lines import Lines
+from harness.firmware.names import Names
+from harness.firmware.symbols import Symbol, last_word, read_symbols
+from harness.firmware.units import Units, reading
+from harness.firmware.unwind import Unwinder
 
-MAX_FILE_BYTES = 512 << 20
 AVR_RAM, _AVR_EEPROM = 0x80_0000, 0x81_0000  # where avr-gcc puts them among its addresses
 
 _CONSTRUCTOR_TYPES = ("SHT_PREINIT_ARRAY", "SHT_INIT_ARRAY")
-_STT_OBJECT, _STT_FUNC = 1, 2
 
 
 @dataclass(frozen=True)
@@ -39,15 +44,6 @@ class Section:
         return self.address + self.size
 
 
-@dataclass(frozen=True)
-class Symbol:
-    name: str
-    address: int  # without the Thumb bit
-    size: int
-    is_code: bool
-    is_variable: bool
-
-
 @dataclass(frozen=True, eq=False)
 class Function:
     name: str
@@ -56,12 +52,15 @@ class Function:
 
 
 class Image:
-    """A linked Cortex-M or AVR program. The file is read once, so a rebuild does not disturb a running test."""
+    """A linked program. The file is read once, so a rebuild does not disturb a running test.
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        contents = read_elf(path)
-        self.path = Path(path)
-        self.sha256 = hashlib.sha256(contents).hexdigest()
+    `path` is an ELF file, or a release file that `symbols`, by default the ELF of the same name, must match.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], symbols: str | os.PathLike[str] | None = None) -> None:
+        self.path, contents, release = read_firmware(path, symbols)
+        self.name = Path(path).name
+        self.sha256 = hashlib.sha256(release or contents).hexdigest()
         with reading(self.path):
             self._elf = ELFFile(io.BytesIO(contents))
             self.architecture = Architecture(self._elf, self.path)
@@ -69,13 +68,20 @@ class Image:
             self._check_header(len(contents))
             self.sections = self._read_sections()
             self.symbols = self._read_symbols()
-        self.debug = DebugInfo(self._elf, self.path, any(s.is_code and s.size and not s.address for s in self.symbols))
+        units = Units(self._elf, self.path, any(s.is_code and s.size and not s.address for s in self.symbols))
+        self.debug = DebugInfo(units)
+        self.lines = Lines(units, self.debug)
+        self.unwinder = Unwinder(units)
+        self.names = Names(self.name, self.symbols, self.debug)
         self.word_bytes = 2 if self.is_avr else 4
         self.flash_bytes = sum(len(section.data) for section in self.sections)
         self.ram_bytes = sum(section.size for section in self.sections if section.in_ram)
-        self._named: dict[str, list[Symbol]] = defaultdict(list)
-        for symbol in self.symbols:
-            self._named[symbol.name].append(symbol)
+        self.stored = [(section.load_address, section.data) for section in self.sections if section.data]
+        if release is not None:
+            from harness.firmware.release import further_bytes  # its library takes 30 ms to import
+
+            self.stored += further_bytes(Path(path), release, self.path, self.stored, self._name_at)
+        self._addresses = {symbol.name: symbol.address for symbol in reversed(self.symbols)}
         self._functions: dict[str, Function] = {}
 
     def variables(self, name: str | None = None) -> list[Symbol]:
@@ -84,7 +90,9 @@ class Image:
         found = [
             s for s in self.symbols if s.is_variable and s.size and any(r.address <= s.address < r.end for r in ram)
         ]
-        named = [symbol for symbol in found if name in (None, symbol.name, *symbol.name.split("."))]
+        named = [
+            s for s in found if name in (None, s.name, *s.name.split("."), s.source_name, last_word(s.source_name))
+        ]
         if name is not None and not named:
             near = difflib.get_close_matches(name, [symbol.name for symbol in found], 1)
             advice = f"did you mean {near[0]!r}?" if near else "check the name, and that the firmware writes to it"
@@ -97,55 +105,90 @@ class Image:
         ends += [symbol.address + symbol.size for symbol in self.symbols if symbol.is_variable]
         return max((end for end in ends if end < pointer), default=0)
 
-    def fault(self, cause: str, site: int | None, called: Function, target: str) -> Fault:
+    @cached_property
+    def stack_reserved(self) -> int | None:
+        """The bytes that the linker script sets aside for the stack, if it says so in one of the usual ways."""
+        sizes = [self.address_of(name) for name in ("_Min_Stack_Size", "__stack_size__", "__STACK_SIZE", "STACK_SIZE")]
+        limit, top = self.address_of("__StackLimit"), self.address_of("__StackTop")
+        sizes += [s.size for s in self.sections if re.fullmatch(r"\.stack\w*", s.name)]
+        return next(filter(None, sizes), top - limit if top and limit else None)
+
+    def fault(self, cause: str, site: int | None, called: Function, target: str, callers: Sequence[int] = ()) -> Fault:
         """A fault at the instruction `site`, or if that is not known, somewhere in the called function."""
         site = called.address if site is None else site
         symbol = self.function_at(site)
-        function = called.name if symbol and symbol.address == called.address else symbol.name if symbol else None
+        function = None if symbol is None else called.name if symbol.address == called.address else symbol.display_name
         try:
-            file, line = self.debug.line(site) or (None, None)
-        except HarnessError:  # damaged line tables must not hide the fault
-            file = line = None
-        place = f"{function or 'unknown code'} ({f'{file}:{line}' if file else 'no line information'}, {site:#010x})"
+            line = self.lines.at(site)
+            backtrace = [frame for address in (site, *callers) for frame in self.frames(address)]
+        except HarnessError:  # damaged debug information must not hide the fault
+            line, backtrace = None, []
+        place = f"{function or 'unknown code'} ({line or 'no line information'}, {site:#010x})"
         place += "" if function == called.name else f", during {called.name}"
-        fault = Fault(f"{cause}\n  in {place}\n  of {self.path.name} on {target}")
-        fault.cause, fault.place, fault.address = cause, place, site
-        fault.function, fault.file, fault.line = function, file, line
+        listed = "".join(f"\n    {frame}" for frame in backtrace if len(backtrace) > 1)
+        fault = Fault(f"{cause}\n  in {place}{listed}\n  of {self.name} on {target}")
+        fault.cause, fault.place, fault.address, fault.backtrace = cause, place, site, backtrace
+        fault.function, fault.file, fault.line = function, line and line.file, line and line.number
         return fault
+
+    def frames(self, address: int) -> list[str]:
+        """The function and line of an address, after those of the functions that were inlined there."""
+        symbol, line, frames = self.function_at(address), self.lines.at(address), []
+        for name, call in self.lines.inlined_at(address):
+            frames.append(f"{name} at {line}, inlined")
+            line = call
+        return [*frames, f"{symbol.display_name if symbol else 'unknown code'} at {line or f'{address:#010x}'}"]
 
     def function(self, name: str) -> Function:
         if not isinstance(name, str):
             raise HarnessError(f"expected a function's name as text, got {name!r}")
         if name not in self._functions:
-            addresses = {symbol.address for symbol in self._named.get(name, ()) if symbol.is_code}
-            if not addresses:
-                raise HarnessError(self._explain_missing(name))
-            if len(addresses) > 1:
-                raise HarnessError(f"{self.path.name} has {len(addresses)} functions named {name!r}; rename one")
-            address = addresses.pop()
-            self._functions[name] = Function(name, address, self.debug.signature(name, address))
+            symbol = self.names.function(name)
+            self._functions[name] = Function(name, symbol.address, self.signature(symbol))
         return self._functions[name]
 
+    def signature(self, symbol: Symbol) -> Signature | None:
+        return self.debug.signature(symbol.linkage_name, symbol.address)
+
+    def code_pointer(self, address: int) -> int:
+        """The value of a pointer to the function at an address."""
+        return address // 2 if self.is_avr else address | self.abi.startswith("aapcs")
+
     def address_of(self, name: str) -> int | None:
-        return self._named[name][0].address if name in self._named else None
+        return self._addresses.get(name)
 
     def function_at(self, address: int) -> Symbol | None:
         """The function that holds `address`. Assembly often gives no size, so a sizeless one runs up to the next."""
-        below = [symbol for symbol in self.symbols if symbol.is_code and symbol.address <= address]
-        holding = [symbol for symbol in below if address < symbol.address + symbol.size]
-        nearest = max(holding or below, key=lambda symbol: (symbol.address, -len(symbol.name)), default=None)
-        return nearest if nearest and (holding or not nearest.size) else None
+        below = self._code[: bisect.bisect_right(self._code, address, key=lambda symbol: symbol.address)]
+        holding = (symbol for symbol in reversed(below) if address < symbol.address + symbol.size)
+        return next(holding, below[-1] if below and not below[-1].size else None)
+
+    @cached_property
+    def _code(self) -> list[Symbol]:
+        return sorted((s for s in self.symbols if s.is_code), key=lambda symbol: (symbol.address, -len(symbol.name)))
+
+    def _name_at(self, address: int) -> str:
+        holding = (s.display_name for s in self.symbols if s.address <= address < s.address + s.size)
+        return next(holding, "no symbol")
 
     @cached_property
     def vectors(self) -> tuple[int, int] | None:
         """The first stack pointer and the reset handler, if the image has a vector table."""
+        for section in self.sections:
+            if section.address == self.vector_table and section.data:
+                stack, reset = struct.unpack_from("<II", section.data)
+                return stack, reset - 1
+        return None
+
+    @cached_property
+    def vector_table(self) -> int | None:
         loaded = [section for section in self.sections if len(section.data) >= 8]
         code = {symbol.address | 1 for symbol in self.symbols if symbol.is_code}
         for section in loaded:
             stack, reset = struct.unpack_from("<II", section.data)
             placed = section is loaded[0] or re.search("vec|isr", section.name) or reset == self._elf["e_entry"]
             if placed and reset in code and stack and stack % 4 == 0:
-                return stack, reset - 1
+                return section.address
         return None
 
     def constructors(self) -> list[int]:
@@ -159,20 +202,6 @@ class Image:
                 table = b"".join(s.data[start - s.address : end - s.address] for s in holders)
             addresses += [address & ~1 for (address,) in struct.iter_unpack("<I", table)]
         return addresses
-
-    def _explain_missing(self, name: str) -> str:
-        names = sorted({symbol.name for symbol in self.symbols if symbol.is_code})
-        if name in self._named:
-            return f"{name!r} in {self.path.name} is data, not a function"
-        if clones := [other for other in names if other.startswith(f"{name}.")]:
-            return f"the compiler replaced {name!r} by {clones[0]}, with other arguments; make it non-static"
-        mangled = [other for other in names if other.startswith("_Z") and f"{len(name)}{name}" in other]
-        if near := mangled[:3] or difflib.get_close_matches(name, names):
-            return f"{self.path.name} has no function {name!r}; did you mean {' or '.join(map(repr, near))}?"
-        return (
-            f"{self.path.name} has no function {name!r}; check the name, and that it was neither inlined "
-            f"(make it non-static) nor discarded (link with -Wl,-u,{name})"
-        )
 
     def _check_header(self, file_bytes: int) -> None:
         elf = self._elf
@@ -210,31 +239,4 @@ class Image:
         table = next(self._elf.iter_sections("SHT_SYMTAB"), None)
         if table is None:
             raise HarnessError(f"{self.path} is stripped of its symbols; pass the ELF from before strip, built with -g")
-        names = table.stringtable.data()
-        executable = {i for i, s in enumerate(self._elf.iter_sections()) if s["sh_flags"] & SH_FLAGS.SHF_EXECINSTR}
-        symbols = []
-        # pyelftools takes 30 microseconds a symbol, and large images have tens of thousands.
-        for offset, value, size, info, _, section in struct.iter_unpack("<IIIBBH", table.data()):
-            name = names[offset : names.index(0, offset)].decode(errors="replace")
-            kind, is_global = info & 15, info >> 4 != 0
-            if section and name and kind <= _STT_FUNC and not name.startswith("$"):
-                label = kind == 0 and is_global and section in executable  # assembly without a .type line
-                is_code = kind == _STT_FUNC or label
-                symbols.append(Symbol(name, value & ~1 if is_code else value, size, is_code, kind == _STT_OBJECT))
-        return symbols
-
-
-def read_elf(path: str | os.PathLike[str]) -> bytes:
-    if not isinstance(path, str | os.PathLike):
-        raise HarnessError(f"expected the path of an ELF file, got {path!r:.60}")
-    path = Path(path)
-    try:
-        if (size := path.stat().st_size) > MAX_FILE_BYTES:
-            raise HarnessError(f"{path} has {size:,} bytes; an ELF file may have {MAX_FILE_BYTES:,} at most")
-        contents = path.read_bytes()
-    except OSError as error:
-        raise HarnessError(f"cannot read {path}: {error.strerror}; build the firmware or correct the path") from None
-    if not contents.startswith(b"\x7fELF"):
-        seen = f"starts with {contents[:8]!r}" if contents else "is empty"
-        raise HarnessError(f"{path} is not an ELF file (it {seen}); pass the linker's .elf, not a .hex or .bin")
-    return contents
+        return read_symbols(self._elf, table)

@@ -1,10 +1,11 @@
 """The table that closes a pytest run: one line per image, function and target."""
 
 from collections import Counter
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from typing import Any
 
-from harness.target import Tally, Target
+from harness.results import Tally
+from harness.target import Target
 
 _HEADINGS = (
     "model",
@@ -49,16 +50,19 @@ class Table:
         image = target.image
         for function, tally in target.tallies.items():
             facts = image.flash_bytes, image.ram_bytes, target.cycle_source, target.unit, "emulator" not in target.has
-            self._add(_Subject(image.path.name, function, target.name, image.sha256, *facts), tally)
+            self._add(_Subject(image.name, function, target.name, image.sha256, *facts), tally)
         target.tallies.clear()
 
     def dump(self) -> list[Any]:
         """Plain values, which a pytest-xdist worker can send."""
-        return [(astuple(s), dict(t.histogram), t.stack_bytes, t.worst_error) for s, t in self._tallies.items()]
+        return [
+            (astuple(s), dict(t.histogram), astuple(replace(t, histogram=Counter()))[1:])
+            for s, t in self._tallies.items()
+        ]
 
     def load(self, dumped: list[Any]) -> None:
-        for subject, histogram, stack_bytes, worst_error in dumped:
-            self._add(_Subject(*subject), Tally(Counter(histogram), stack_bytes, worst_error))
+        for subject, histogram, rest in dumped:
+            self._add(_Subject(*subject), Tally(Counter(histogram), *rest))
 
     def lines(self) -> list[str]:
         if not self._tallies:
@@ -76,6 +80,14 @@ class Table:
         aligns = "<<<" + ">" * (len(_HEADINGS) - 3)
         lines = ["  ".join(f"{cell:{a}{w}}" for cell, a, w in zip(row, aligns, widths, strict=True)) for row in rows]
         notes = {subject.note() for subject in self._tallies}
+        for subject, tally in sorted(self._tallies.items()):
+            which = f"{subject.function} of {subject.image} on {subject.target}"
+            if tally.heap_bytes:
+                lines.append(f"With {which}, the heap has {tally.heap_bytes:,} bytes.")
+            if tally.stack_excess_bytes:
+                lines.append(
+                    f"{which} uses {tally.stack_excess_bytes:,} bytes more stack than its linker script reserves."
+                )
         return [*lines, *sorted(notes), "Sizes are bytes; flash and RAM are the image's."]
 
     def _add(self, subject: _Subject, tally: Tally) -> None:

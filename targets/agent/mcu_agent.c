@@ -109,6 +109,10 @@ NOINLINE static void mcu_copy(word to, word from, word size) {
 #define VALUES SIXTEEN(WORD_VALUE)
 #endif
 
+#ifdef __ARM_PCS_VFP
+static volatile struct floats { double d[4]; } mcu_agent_floats; /* the most that comes back in registers */
+#endif
+
 /* Every function is called as if it took the most arguments; it ignores those that it does not have. */
 NOINLINE static void mcu_call(void) {
     volatile uint8_t gap[64]; /* keeps the agent's other frames above the painted stack */
@@ -117,9 +121,12 @@ NOINLINE static void mcu_call(void) {
     gap[0] = gap[63] = 0;
 #ifdef __ARM_PCS_VFP
     if (JOB->returns_float) {
+        struct floats floats;
         before = mcu_port_cycles();
-        value.real = ((double (*)(TYPES))JOB->function)(VALUES);
+        floats = ((struct floats (*)(TYPES))JOB->function)(VALUES);
         JOB->ticks = mcu_port_cycles() - before;
+        value.real = floats.d[0];
+        for (uint8_t i = 0; i < 4; i++) mcu_agent_floats.d[i] = floats.d[i];
     } else
 #endif
     {

@@ -1,0 +1,264 @@
+"""Check Python arguments against a function's C signature, and take them apart into the pieces of a plan."""
+
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from harness.calling.expressions import Expressions
+from harness.calling.packing import DESCRIPTIONS, Packer, innermost
+from harness.calling.plan import ABIS, Form, Plan, Role, make_plan
+from harness.calling.slots import Slot
+from harness.calling.values import Array, Input, Output, Scratch, convert, has_own_place, limits, number_type
+from harness.errors import HarnessError
+from harness.firmware.dwarf import WORD
+from harness.firmware.image import Function
+from harness.firmware.types import VOID, CType, Kind, number
+
+_ARRAYS = (np.ndarray, list, tuple, bytes, bytearray)
+_BUFFERS = (*_ARRAYS, dict, *DESCRIPTIONS)
+_ANY_POINTER = CType("void *", Kind.POINTER, 4, WORD.dtype)
+
+
+class Port(NamedTuple):
+    """An Input in a row, or an Output in a result."""
+
+    name: str
+    spec: Any
+    offset: int
+    type: CType  # as it is stored there; for an Input in a register that is wider than `spec`
+
+
+class Bound(NamedTuple):
+    plan: Plan
+    row: bytes  # with zeros for the Inputs
+    constants: bytes
+    inputs: list[Port]
+    outputs: list[Port]
+    returns: CType
+
+
+class Binder(Packer):
+    """Binds one call. Arguments that are neither `Input` nor `Output` get `role`."""
+
+    def __init__(self, expressions: Expressions, function: Function, role: Role) -> None:
+        super().__init__(expressions)
+        self._function, self._role, self._abi = function, role, expressions.image.abi
+        self._forms: list[Form] = []
+        self._data: list[bytes | bytearray] = []
+        self._ports: list[tuple[int, Port]] = []  # each with its piece, and an offset within that
+
+    def bind(self, values: Sequence[object], named: Mapping[str, object], returns: Any) -> Bound:
+        parameters, returned = self._signature(values, named, returns)
+        positions = iter(range(len(parameters)))
+        for value in values:
+            if has_own_place(value):
+                self._at_variable(value)
+            else:
+                position = next(positions)
+                self._parameter(position, *parameters[position], value)
+        for name, value in named.items():
+            position = [parameter for parameter, _ in parameters].index(name)
+            self._parameter(position, *parameters[position], value)
+
+        slot = None if returned.kind is Kind.VOID else slot_of(returned, self._abi)
+        plan = make_plan(self._function, tuple(self._forms), slot, self._abi)
+        joined: dict[Role, bytes] = {Role.INPUT: b"", Role.CONSTANT: b""}
+        for form, data in zip(self._forms, self._data, strict=True):
+            if data:
+                joined[form.role] += data
+        inputs: list[Port] = []
+        outputs: list[Port] = []
+        for piece, (name, spec, offset, ctype) in self._ports:
+            port = Port(name, spec, plan.arguments[piece].offset + offset, ctype)
+            (inputs if isinstance(spec, Input) else outputs).append(port)
+        return Bound(plan, joined[Role.INPUT], joined[Role.CONSTANT], inputs, outputs, returned)
+
+    def attach(self, ctype: CType, value: Any, what: str, data: bytearray, offset: int) -> None:
+        parent = next(piece for piece, held in enumerate(self._data) if held is data)
+        name = what.rpartition(": ")[2]
+        if ctype.kind is Kind.POINTER:
+            self._buffer(Form(name, self._role, 0, within=(parent, offset)), ctype, value, what)
+            return
+        item, shape = innermost(ctype)
+        if isinstance(value, Scratch) or value.at is not None or item.dtype is None:
+            raise HarnessError(f"{what} is {ctype.name}, and cannot be {value!r}; describe its numbers one by one")
+        if value.dtype != item.dtype or value.nbytes != ctype.size:
+            raise HarnessError(f"{what} holds {item.dtype} of shape {shape}, but got {value!r}")
+        if self._forms[parent].by_pointer:
+            self._port(Form(name, self._role, 0, within=(parent, offset)), value, what)
+        elif isinstance(value, Input):  # the registers are filled from the row, so the whole struct goes there
+            self._check_role(value, what)
+            self._forms[parent] = self._forms[parent]._replace(role=Role.INPUT)
+            self._ports.append((parent, Port(name, value, offset, item)))
+        else:
+            raise HarnessError(f"{what} is passed by value, so the function cannot fill it")
+
+    def _signature(
+        self, values: Sequence[object], named: Mapping[str, object], returns: Any
+    ) -> tuple[Sequence[tuple[str, CType]], CType]:
+        """The parameters and the return type: from DWARF, or where it has none, as the caller states them."""
+        signature, name = self._function.signature, self._function.name
+        values = [value for value in values if not has_own_place(value)]
+        stated = None if returns is None else VOID if returns == "void" else number(number_type(returns))
+        if signature and signature.obstacle:
+            raise HarnessError(f"{name} {signature.obstacle}")
+        if signature is None or signature.parameters is None:
+            if self._abi == "avr":
+                raise HarnessError(f"there is no debug information for {name}; write it in C and build with -gdwarf-4")
+            if named or not (returned := stated or (signature and signature.returns)):
+                raise HarnessError(
+                    f"there is no debug information for {name}; build it with -g and do not strip it, or state its "
+                    'types: NumPy values as arguments in order, and returns=np.int32, returns="void" or the like'
+                )
+            return [(f"#{i + 1}", _stated(value, name)) for i, value in enumerate(values)], returned
+
+        parameters, declared = signature.parameters, signature.returns
+        if len(values) != len(parameters) or named:
+            rest = [parameter for parameter, _ in parameters[len(values) :]]
+            if len(values) > len(parameters) or set(named) != set(rest):
+                wrong = [f"{key!r} is unknown or given twice" for key in named if key not in rest]
+                wrong += [f"{key!r} is missing" for key in rest if key not in named]
+                hint = "; name the object first, such as '&model'" if parameters and parameters[0][0] == "this" else ""
+                raise HarnessError(
+                    f"{signature.spell(name)} takes {len(parameters)} argument(s), got {len(values) + len(named)}"
+                    f"{': ' * bool(wrong)}{', '.join(wrong)}{hint}"
+                )
+        if declared.dtype is None and declared.kind is not Kind.VOID and not declared.is_plain:
+            raise HarnessError(f"{name} returns {declared.name}, which is not plain data; wrap it to fill an Output")
+        if stated and str(stated.dtype) != str(declared.dtype):
+            raise HarnessError(f"{name} returns {declared.name}, not {stated.name}; leave out returns=")
+        return parameters, declared
+
+    def _parameter(self, position: int, name: str, ctype: CType, value: Any) -> None:
+        what = f"{self._function.name}: {name}"
+        if ctype.kind is Kind.POINTER:
+            if isinstance(value, Input) and not value.shape and not ctype.is_reference:
+                raise HarnessError(
+                    f"{what} is a pointer, but its Input has no shape; give one, such as Input(np.{value.dtype}, 1)"
+                )
+            if isinstance(value, _BUFFERS) or (ctype.is_reference and not isinstance(value, str)):
+                self._buffer(Form(name, self._role, 0, position), ctype, value, what)
+                return
+        slot = slot_of(ctype, self._abi) if ctype.dtype is not None or ctype.is_plain else None
+        if slot is None:
+            raise HarnessError(f"{what} is {ctype.name}, which is not plain data; wrap the function to take a pointer")
+        if ctype.dtype is None:
+            data = bytearray(slot.size + -slot.size % ABIS[self._abi].word.itemsize)
+            self._add(Form(name, self._role, len(data), position, slot), data)
+            self.pack(ctype, value, what, data)
+            return
+        widened = ctype.dtype if ctype.size == slot.size else np.dtype(f"i{slot.size}")
+        form = Form(name, self._role, slot.size, position, slot)
+        if isinstance(value, Input) and not value.shape:
+            _check_by_value(value, ctype.dtype, what)
+            self._port(form, value, what, number(widened))
+        elif isinstance(value, DESCRIPTIONS):
+            raise HarnessError(f"{what} is passed by value, but got a buffer; pass a number, or an Input with no shape")
+        elif type(value) is int and widened.kind != "f" and (span := limits(ctype.dtype))[0] <= value <= span[1]:
+            self._add(form, value.to_bytes(slot.size, "little", signed=value < 0))
+        else:
+            self._add(form, self.number(ctype, value, what).astype(widened).tobytes())
+
+    def _buffer(self, form: Form, ctype: CType, value: Any, what: str) -> None:
+        target = ctype.target
+        form = form._replace(by_pointer=True, read_only=target.const)
+        if isinstance(value, Scratch):
+            self._add(form._replace(role=Role.SCRATCH, nbytes=value.nbytes), b"")
+        elif isinstance(value, Output) and value.is_struct:
+            if target.kind is not Kind.STRUCT:
+                raise HarnessError(f"{what} is {ctype.name}, which points at no struct; give the Output a NumPy type")
+            self._port(form, value, what, target.complete)
+        elif isinstance(value, Input | Output):
+            if value.at is not None:
+                raise HarnessError(f"{what} cannot be an Input or Output with at=; pass that apart from the arguments")
+            _check_element(value.dtype, ctype, what)
+            self._port(form, value, what)
+        elif isinstance(value, np.ndarray | bytes | bytearray) or (
+            ctype.element is not None and not ctype.is_reference
+        ):
+            data = _numbers(value, ctype, what).tobytes()
+            self._add(form._replace(nbytes=len(data)), data)
+        elif innermost(target)[0].kind in (Kind.STRUCT, Kind.POINTER) or ctype.is_reference:
+            target, many = target.complete, isinstance(value, list | tuple) and not ctype.is_reference
+            packed = bytearray(target.size * (len(value) if many else 1))
+            piece = self._add(form, packed)
+            for index, each in enumerate(value if many else [value]):
+                self.pack(target, each, f"{what}[{index}]" if many else what, packed, index * target.size)
+            self._forms[piece] = form._replace(nbytes=len(packed))
+        else:
+            raise HarnessError(f"{what} does not say what it points at ({ctype.name}); pass a NumPy array or bytes")
+
+    def _at_variable(self, spec: Any) -> None:
+        at = spec.at
+        address = self.expressions.region(at, spec.dtype, spec.shape, whole=True).address
+        name = at if isinstance(at, str) else f"{at:#010x}"
+        self._port(Form(name, self._role, 0, within=(None, address), item_bytes=spec.dtype.itemsize), spec, name)
+
+    def _port(self, form: Form, spec: Input | Output, what: str, stored: CType | None = None) -> None:
+        self._check_role(spec, what)
+        role, nbytes = Role.INPUT if isinstance(spec, Input) else Role.OUTPUT, stored.size if stored else spec.nbytes
+        piece = self._add(form._replace(role=role, nbytes=nbytes), bytes(nbytes * (role is Role.INPUT)))
+        self._ports.append((piece, Port(form.name, spec, 0, stored or number(spec.dtype))))
+
+    def _check_role(self, spec: Input | Output, what: str) -> None:
+        if isinstance(spec, Input) and self._role is Role.INPUT:
+            raise HarnessError(f"{what} is an Input, which belongs to model(); pass call() the values themselves")
+
+    def _add(self, form: Form, data: bytes | bytearray) -> int:
+        self._forms.append(form)
+        self._data.append(data)
+        return len(self._forms) - 1
+
+
+@lru_cache(maxsize=1024)
+def slot_of(ctype: CType, abi: str) -> Slot:
+    """The caller extends a narrow integer to a word."""
+    if ctype.kind is Kind.STRUCT:
+        if not ctype.fields:
+            raise HarnessError(f"{ctype.name} is empty, and compilers differ on how to pass it; wrap the function")
+        return Slot(ctype.complete.size, ctype.alignment, ctype.float_bytes, is_struct=True)
+    if ctype.float_bytes == 2:
+        raise HarnessError("half-precision floats can be passed only in arrays; wrap the function to take a float")
+    size = max(ctype.size, ABIS[abi].word.itemsize)
+    return Slot(size, size, ctype.float_bytes)
+
+
+def _stated(value: object, function: str) -> CType:
+    if isinstance(value, np.generic) or (isinstance(value, Input) and not value.shape):
+        return number(number_type(value.dtype))
+    if value is None or isinstance(value, (*_BUFFERS, str)):
+        return _ANY_POINTER
+    if isinstance(value, int):
+        return WORD if value >= 0 else number(np.dtype(np.int32), WORD.name)
+    raise HarnessError(f"the types of {function} are unknown; pass {value!r} as a NumPy value, such as np.float32(...)")
+
+
+def _numbers(value: Any, ctype: CType, what: str) -> Array:
+    if isinstance(value, bytes | bytearray):
+        # A string is ended, and padded since newlib's strlen reads eight bytes at a time.
+        is_text = ctype.target.const and ctype.target.bare_name == "char"
+        array = np.frombuffer(value + bytes(8 - len(value) % 8) if is_text else value, np.uint8)
+        if ctype.element is not None and ctype.element.itemsize > 1:
+            _check_element(array.dtype, ctype, what)
+        return array
+    if isinstance(value, np.ndarray):
+        dtype = number_type(value.dtype)
+        _check_element(dtype, ctype, what)
+        return value.astype(dtype, copy=False)
+    assert ctype.element is not None
+    return convert(value, ctype.element, what)
+
+
+def _check_element(dtype: np.dtype[Any], ctype: CType, what: str) -> None:
+    if ctype.element is not None and ctype.element != dtype:
+        raise HarnessError(f"{what} points at {ctype.element}, but got {dtype}; use np.{ctype.element}")
+
+
+def _check_by_value(spec: Input, dtype: np.dtype[Any], what: str) -> None:
+    low, high = limits(dtype)
+    floats = "f" in (spec.dtype.kind, dtype.kind)
+    fits = np.can_cast(spec.dtype, dtype) if floats else low <= spec.min_value and spec.max_value <= high
+    if not fits:
+        raise HarnessError(f"{what} cannot hold every value of {spec!r}; use np.{dtype}")

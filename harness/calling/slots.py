@@ -1,0 +1,13 @@
+"""What a calling convention needs to know of a value, and the homes that it gives one."""
+
+from typing import NamedTuple
+
+Word = str | int  # a register's name, or an offset from the stack pointer
+Words = tuple[Word, ...]  # low word first
+
+
+class Slot(NamedTuple):
+    size: int
+    alignment: int
+    float_bytes: int = 0  # 4 or 8 if it is made of floats or doubles alone
+    is_struct: bool = False

@@ -1,0 +1,80 @@
+"""Work out what a stuck poll is waiting for, by trying other values at a saved moment of it."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from harness.emulator.chip import Chip
+from harness.emulator.edges import Stopped
+from harness.emulator.rules import Register
+from harness.firmware.image import Image
+
+_WIDEST_FIELD = 8  # if more bits than this matter, the register is taken for a counter
+
+
+def advice(chip: Chip, image: Image) -> str:
+    """Lines for the message of a hang. It leaves the chip in no useful state."""
+    if chip.last_poll is None:
+        return ""
+    poll, state, thread = chip.last_poll
+    machine, max_cycles = chip.machine, chip.max_cycles
+
+    def read_times(value: int) -> list[int]:
+        """A value matters if it changes when the register is read next."""
+        times: list[int] = []
+        chip.load(state)
+        chip.begin(isolated=False)
+        machine["row_cycles"] = start = machine["cycles"]
+        machine["rows"] = machine["row"] + 1
+
+        def feed() -> int:
+            times.append(int(machine["cycles"] - start))
+            return value
+
+        chip.peripherals.feeds = {poll.address: feed}
+        with contextlib.suppress(Exception, Stopped):  # the user's callbacks too may meet what they never expected
+            chip.advance(chip.resume(thread), (chip.main_end,))
+        return times
+
+    chip.max_cycles, chip.peripherals.starting_up = 4 * poll.period + 20, True
+    try:
+        stuck = read_times(poll.value)
+        mask, wanted = _search(poll.value, lambda value: read_times(value) != stuck)
+    finally:
+        chip.max_cycles, chip.peripherals.starting_up, chip.peripherals.feeds = max_cycles, False, {}
+
+    registers = state.surroundings.registers
+    text = f"\n  it polls the register at {poll.address:#010x}, which stays {poll.value:#x}"
+    text += f", for {wanted & mask:#x} under the mask {mask:#x}," if mask else ","
+    text += f"\n    in {', in '.join(image.frames(poll.site))}"
+    if not mask:
+        return f"{text}\n  no value of it alone ends the wait; stub the function that waits"
+    old = (registers.rules or {}).get(poll.address, Register())
+    rule = _rule(old, mask, wanted, registers.values.get(poll.address, 0), registers.changed.get(poll.address, 0))
+    return f"{text}\n  add the rule registers={{{poll.address:#010x}: harness.{rule!r}}}"
+
+
+def _search(value: int, frees: Callable[[int], bool]) -> tuple[int, int]:
+    """The bits that matter, and a value that frees the loop."""
+    if singles := sum(1 << bit for bit in range(32) if frees(value ^ 1 << bit)):
+        return singles, value ^ singles
+    wanted = next((value ^ flips for flips in _flips() if frees(value ^ flips)), None)
+    return (0, 0) if wanted is None else (sum(1 << bit for bit in range(32) if not frees(wanted ^ 1 << bit)), wanted)
+
+
+def _flips() -> Iterator[int]:
+    yield 0xFFFF_FFFF
+    for pattern in range(3, 16, 2):
+        yield from (pattern << shift for shift in range(33 - pattern.bit_length()))
+
+
+def _rule(old: Register, mask: int, wanted: int, stored: int, changed: int) -> Register:
+    bits = [bit for bit in range(32) if mask >> bit & 1]
+    if len(bits) > _WIDEST_FIELD:
+        return replace(old, step=1)
+    rest = replace(old, ones=old.ones & ~mask, zeros=old.zeros & ~mask)
+    # A ready flag tends to lie just above the bit that asks for it, and must fall again when that does.
+    for shift in range(1, min(bits[0], 3) + 1):
+        if changed << shift & mask and (stored << shift ^ wanted) & mask == 0 and shift >= len(bits):
+            return replace(rest, follows={**old.follows, **{bit: bit - shift for bit in bits}})
+    return replace(rest, ones=rest.ones | wanted & mask, zeros=rest.zeros | ~wanted & mask)

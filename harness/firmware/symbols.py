@@ -1,0 +1,100 @@
+"""The symbol table, and the names by which users pick from it."""
+
+import contextlib
+import re
+import struct
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import pycxxfilt
+from elftools.elf.constants import SH_FLAGS
+
+_STT_OBJECT, _STT_FUNC, _STT_FILE = 1, 2, 4
+_RENAMED = re.compile(r"\.(lto_priv|llvm|__uniq)\.\d+")  # statics that link-time optimisation kept whole
+
+
+@dataclass(frozen=True)
+class Symbol:
+    name: str
+    address: int  # without the Thumb bit
+    size: int
+    is_code: bool
+    is_variable: bool
+    file: str = ""  # of a static
+
+    @cached_property
+    def linkage_name(self) -> str:
+        """The compiler's name for it. A dot is left only in a clone, or in a function's static."""
+        return _RENAMED.sub("", self.name)
+
+    @cached_property
+    def demangled(self) -> str:
+        """With scopes and parameter types, but no suffix."""
+        name = self.name.partition(".")[0] or self.name
+        if name.startswith("_Z"):
+            with contextlib.suppress(ValueError):
+                return str(pycxxfilt.demangle(name)).replace("(anonymous namespace)::", "")
+        return name
+
+    @cached_property
+    def source_name(self) -> str:
+        """With scopes, but neither parameters nor a template's return type."""
+        name, depth, start = self.demangled, 0, 0
+        if "operator" in name:
+            return name[: name.rindex("(")] if "(" in name else name
+        name = re.sub(r"\((?:[^()]|\([^()]*\))*\)(?: const| volatile| &+)*(?=$|::)", "", name)
+        for index, letter in enumerate(name):
+            depth += (letter in "<({") - (letter in ">)}")
+            start = index + 1 if letter == " " and not depth and self.is_code else start
+        return name[start:]
+
+    @property
+    def display_name(self) -> str:
+        return self.source_name + "".join(self.linkage_name.partition(".")[1:]) if self.name[0] != "." else self.name
+
+    def spellings(self) -> set[str]:
+        """What it may be called in full. Clang names a function's static `function.name`, and GCC `name.0`."""
+        first, *rest = self.linkage_name.split(".")
+        if self.is_variable and rest and not rest[0].isdigit():
+            return {self.name, f"{first}::{rest[0]}"}
+        return {self.name, self.demangled, self.source_name, re.sub(r"<.*>$", "", self.source_name)}
+
+
+def read_symbols(elf: Any, table: Any) -> list[Symbol]:
+    names = table.stringtable.data()
+    executable = {i for i, s in enumerate(elf.iter_sections()) if s["sh_flags"] & SH_FLAGS.SHF_EXECINSTR}
+    symbols, file = [], ""
+    # pyelftools takes 30 microseconds a symbol, and large images have tens of thousands.
+    for offset, value, size, info, _, section in struct.iter_unpack("<IIIBBH", table.data()):
+        name = names[offset : names.index(0, offset)].decode(errors="replace")
+        kind, is_global = info & 15, info >> 4 != 0
+        if kind == _STT_FILE:
+            file = name
+        elif section and name and kind <= _STT_FUNC and not name.startswith("$"):
+            label = kind == 0 and is_global and section in executable  # assembly without a .type line
+            is_code = kind == _STT_FUNC or label
+            address = value & ~1 if is_code else value
+            symbols.append(Symbol(name, address, size, is_code, kind == _STT_OBJECT, "" if is_global else file))
+    return symbols
+
+
+def split_file(text: str) -> tuple[str, str]:
+    """`file.c:name` as its two parts. The first is empty where there is no file."""
+    found = re.match(r"(.*[^:]):(?!:)(.+)", text)
+    return (found[1].strip(), found[2].strip()) if found else ("", text.strip())
+
+
+def last_word(name: str) -> str:
+    """A name as DWARF gives it: without scopes or parameters."""
+    return re.sub(r"\(.*\)[^:]*$", "", name).rpartition("::")[2]
+
+
+def matching(symbols: list[Symbol], name: str) -> list[Symbol]:
+    """Those called `name` in full, or failing that, those whose name ends so after a `::`."""
+    word = re.search(r"\w*", last_word(name.partition("<")[0]).lstrip("~"))
+    hint = "" if word is None or word[0] == "operator" else word[0]
+    wanted = name.removeprefix("::").replace(" ", "")
+    spelt = [(s, [text.replace(" ", "") for text in s.spellings()]) for s in symbols if hint in s.name]
+    whole = [symbol for symbol, texts in spelt if wanted in texts]
+    return whole or [symbol for symbol, texts in spelt if any(text.endswith(f"::{wanted}") for text in texts)]

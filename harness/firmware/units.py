@@ -1,0 +1,141 @@
+"""DWARF's compilation units: which of them a question needs, and how to read their entries.
+
+pyelftools takes seconds for all the units of a large image, so nothing here reads one that cannot hold the answer.
+"""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from harness.errors import HarnessError
+
+Span = tuple[int, int]  # start and end
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """pyelftools meets damage with whichever exception its parser happens to hit."""
+    try:
+        yield
+    except HarnessError:
+        raise
+    except Exception as error:
+        raise HarnessError(f"{path} is damaged or cut short ({error!r:.80}); copy or build it again") from None
+
+
+class Units:
+    def __init__(self, elf: Any, path: Path, code_at_zero: bool) -> None:
+        self._elf = elf
+        self.path = path
+        self._code_at_zero = code_at_zero
+        self._unit_spans: dict[int, list[Span]] = {}
+        self._declared: dict[int, list[Any]] = {}
+
+    @cached_property
+    def dwarf(self) -> Any:
+        if not self._elf.has_section(".debug_info"):
+            return None
+        return self._elf.get_dwarf_info(relocate_dwarf_sections=False, follow_links=False)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.dwarf.iter_CUs() if self.dwarf else ())
+
+    def is_linked(self, start: int) -> bool:
+        """Linkers move the code that they discard to 0, 1 or the top of the addresses."""
+        return 1 < start < 0xFFFF_FFFE or (start == 0 and self._code_at_zero)
+
+    def covering(self, address: int) -> Iterator[Any]:
+        """The units with code at an address. Clang writes no index, so its units are asked one by one."""
+        for unit in sorted(self, key=lambda unit: unit.cu_offset not in self._index):
+            if unit.cu_offset not in self._unit_spans:
+                self._unit_spans[unit.cu_offset] = self._index.get(unit.cu_offset) or self.spans(unit.get_top_DIE())
+            if any(start <= address < end for start, end in self._unit_spans[unit.cu_offset]):
+                yield unit
+
+    def naming(self, name: str, address: int | None = None) -> Iterator[Any]:
+        """The units whose bytes may mention a name. Those that give a variable this `address` come first."""
+        if self.dwarf is None:
+            return
+        info, text = self._bytes(self.dwarf.debug_info_sec), name.encode() + b"\0"
+        offsets = [found.start() for found in re.finditer(re.escape(text), self._bytes(self.dwarf.debug_str_sec))]
+        marks = [text, *(offset.to_bytes(4, "little") for offset in offsets)]
+        indirect = bool(offsets and self.dwarf.debug_str_offsets_sec)  # a unit then holds only an index
+        bodies = [(unit, info[unit.cu_offset : unit.cu_offset + unit.size]) for unit in self]
+        if address is not None:
+            bodies.sort(key=lambda pair: b"\x03" + address.to_bytes(4, "little") not in pair[1])  # DW_OP_addr
+        yield from (unit for unit, body in bodies if indirect or any(mark in body for mark in marks))
+
+    def declared(self, unit: Any) -> list[Any]:
+        """A unit's entries at file scope and in namespaces."""
+
+        def walk(scope: Any) -> Iterator[Any]:
+            for entry in scope.iter_children():
+                yield from walk(entry) if entry.tag == "DW_TAG_namespace" else [entry]
+
+        if unit.cu_offset not in self._declared:
+            self._declared[unit.cu_offset] = list(walk(unit.get_top_DIE()))
+        return self._declared[unit.cu_offset]
+
+    def spans(self, entry: Any) -> list[Span]:
+        """Where the linked code of a unit, function or inlined call lies."""
+        found, low = [], own(entry, "DW_AT_low_pc")
+        if "DW_AT_ranges" in entry.attributes:
+            base = own(entry.cu.get_top_DIE(), "DW_AT_low_pc") or 0
+            for item in self.dwarf.range_lists().get_range_list_at_offset(own(entry, "DW_AT_ranges"), cu=entry.cu):
+                if hasattr(item, "base_address"):
+                    base = item.base_address
+                elif item.is_absolute or not base or self.is_linked(base):
+                    start = 0 if item.is_absolute else base
+                    found.append((start + item.begin_offset, start + item.end_offset))
+        elif low is not None and "DW_AT_high_pc" in entry.attributes:
+            high = entry.attributes["DW_AT_high_pc"]
+            found.append((low, high.value if "addr" in high.form else low + high.value))
+        return [(start & ~1, end) for start, end in found if self.is_linked(start) and end > start]
+
+    @cached_property
+    def _index(self) -> dict[int, list[Span]]:
+        index: dict[int, list[Span]] = {}
+        ranges = self.dwarf.get_aranges()
+        for entry in ranges.entries if ranges else ():
+            spans = index.setdefault(entry.info_offset, [(0, 0)])
+            if self.is_linked(entry.begin_addr):
+                spans.append((entry.begin_addr & ~1, entry.begin_addr + entry.length))
+        return index
+
+    @staticmethod
+    def _bytes(section: Any) -> bytes:
+        return bytes(section.stream.getvalue()) if section else b""
+
+
+def own(entry: Any, attribute: str) -> Any:
+    """The value of an attribute of this very entry, or None."""
+    return entry.attributes[attribute].value if attribute in entry.attributes else None
+
+
+def holder(entry: Any, attribute: str) -> Any:
+    """The entry that has `attribute`: this one, or the declaration that it completes."""
+    while attribute not in entry.attributes:
+        link = next((n for n in ("DW_AT_abstract_origin", "DW_AT_specification") if n in entry.attributes), None)
+        if link is None:
+            return None
+        entry = entry.get_DIE_from_attribute(link)
+    return entry
+
+
+def name_of(entry: Any, attribute: str = "DW_AT_name") -> str:
+    found = holder(entry, attribute)
+    return str(own(found, attribute).decode(errors="replace")) if found else ""
+
+
+def type_of(entry: Any) -> Any:
+    found = holder(entry, "DW_AT_type")
+    return found.get_DIE_from_attribute("DW_AT_type") if found else None
+
+
+def descendants(entry: Any) -> Iterator[Any]:
+    for child in entry.iter_children():
+        yield child
+        yield from descendants(child)

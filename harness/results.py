@@ -1,0 +1,110 @@
+"""What calls and batches give, and figures over many of them."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from harness.calling.values import Array
+from harness.errors import HarnessError
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    value: Any  # None for a void function
+    outputs: list[Any]  # one per Output argument
+    cycles: int | None  # None where the target does not count them, and likewise instructions
+    instructions: int | None
+    stack_bytes: int
+    cycle_source: str
+    heap_bytes: int | None  # None on a board
+    stack_excess_bytes: int | None  # beyond what the linker script reserves; None if that is unknown
+
+
+@dataclass(frozen=True, eq=False)
+class Results:
+    """Each array has one row per prediction."""
+
+    outputs: list[Array]  # raw; one per Output, or else the return value
+    values: Any  # the return value; a dict of arrays for a struct, and None for a void function
+    cycles: Array | None  # None where the target does not count them, and likewise instructions
+    instructions: Array | None
+    stack_depths: Array  # on a board, the deepest of the rows that were sent together
+    new_branches: Array  # how many that no row had taken since `Device.forget_branches`
+    cycle_source: str
+    heap_bytes: int | None = None  # as in a Call, and the most of the batch
+    stack_excess_bytes: int | None = None
+
+    @property
+    def counts(self) -> Array:
+        """Cycles, or else instructions, or else zeros."""
+        known = self.instructions if self.cycles is None else self.cycles
+        return np.zeros_like(self.stack_depths) if known is None else known
+
+    @property
+    def stack_bytes(self) -> int:
+        return int(self.stack_depths.max(initial=0))
+
+
+@dataclass
+class Tally:
+    """Figures over any number of predictions, in memory that does not grow with it."""
+
+    histogram: Counter[int] = field(default_factory=Counter)  # predictions by their count of `unit`
+    stack_bytes: int = 0
+    worst_error: float | None = None  # None until an error has been measured
+    unit: str | None = "cycles"
+    heap_bytes: int = 0
+    stack_excess_bytes: int = 0
+
+    def add(self, results: Results) -> None:
+        if len(results.counts) < 64:
+            self.histogram.update(results.counts.tolist())
+        else:
+            values, counts = np.unique(results.counts, return_counts=True)
+            self.histogram.update(dict(zip(values.tolist(), counts.tolist(), strict=True)))
+        self.add_memory(results)
+
+    def add_memory(self, used: "Call | Results | Tally") -> None:
+        self.stack_bytes = max(self.stack_bytes, used.stack_bytes)
+        self.heap_bytes = max(self.heap_bytes, used.heap_bytes or 0)
+        self.stack_excess_bytes = max(self.stack_excess_bytes, used.stack_excess_bytes or 0)
+
+    def add_error(self, error: float | None) -> None:
+        if error is not None:
+            self.worst_error = max(error, self.worst_error or 0.0)
+
+    def merge(self, other: "Tally") -> None:
+        self.histogram.update(other.histogram)
+        self.add_memory(other)
+        self.add_error(other.worst_error)
+
+    @property
+    def inputs_tried(self) -> int:
+        return self.histogram.total()
+
+    def spread(self) -> tuple[int, int, int]:
+        """The least, the lower median and the most."""
+        values = sorted(self.histogram)
+        reached = np.cumsum([self.histogram[value] for value in values])
+        return values[0], values[int(np.searchsorted(reached, reached[-1] / 2))], values[-1]
+
+    @property
+    def min_cycles(self) -> int:
+        return self._cycles()[0]
+
+    @property
+    def median_cycles(self) -> int:
+        return self._cycles()[1]
+
+    @property
+    def max_cycles(self) -> int:
+        return self._cycles()[2]
+
+    def _cycles(self) -> tuple[int, int, int]:
+        if self.unit != "cycles":
+            raise HarnessError(
+                f"this target counts {self.unit or 'nothing'}, not cycles; mark the test mcu_needs('cycles')"
+            )
+        return self.spread()

@@ -1,0 +1,95 @@
+"""Generated signatures. The C side compares each argument with a literal, and returns a literal."""
+
+import random
+
+import numpy as np
+import pytest
+
+import harness
+
+INTEGERS = [f"{u}int{bits}_t" for u in ("", "u") for bits in (8, 16, 32, 64)]
+
+
+class Writer:
+    def __init__(self, seed, most_fields):
+        self.random, self.most_fields = random.Random(seed), most_fields
+        self.lines = ["#include <stdint.h>", "typedef enum { LOW = -3, HIGH = 100 } level;", "volatile int wrong;"]
+
+    def value(self, depth=0, floats=None):
+        """A C type, a Python value, its C initialiser, and a C test of `@`."""
+        if depth < 2 and self.random.random() < 0.45 / (depth + 1):
+            return self.struct(depth, floats or self.random.choice([None, None, "float", "double"]))
+        kind = floats or self.random.choice([*INTEGERS, "float", "float", "double", "level"])
+        if kind in INTEGERS:
+            limits = np.iinfo(kind[:-2])
+            number = self.random.randint(limits.min + 1, limits.max)
+            literal = f"{number}{'ULL' if kind[0] == 'u' else 'LL'}"
+        else:
+            number = self.random.choice([-3, 100]) if kind == "level" else self.random.randint(-999, 999) / 8
+            literal = str(number)
+        return kind, number, literal, f"@ == {literal}"
+
+    def struct(self, depth, floats):
+        declarations, values, literals, tests = [], {}, [], []
+        for name in "abcde"[: self.random.randint(1, self.most_fields)]:
+            kind, values[name], literal, test = self.value(depth + 1, floats)
+            declared, shape = name, self.random.random()
+            if shape < 0.15:
+                declared, values[name], literal = f"{name}[2]", [values[name]] * 2, f"{{{literal}, {literal}}}"
+                test = " && ".join(test.replace("@", f"@[{index}]") for index in (0, 1))
+            elif shape < 0.35 and kind in INTEGERS:
+                declared, values[name] = f"{name} : 5", self.random.randrange(32) - 16 * (kind[0] == "i")
+                literal, test = str(values[name]), f"@ == {values[name]}"
+            declarations.append(f"{kind} {declared};")
+            literals.append(literal)
+            tests.append(test.replace("@", f"@.{name}"))
+        self.lines.append(f"struct s{len(self.lines)} {{ {' '.join(declarations)} }};")
+        return f"struct s{len(self.lines) - 1}", values, f"{{{', '.join(literals)}}}", " && ".join(tests)
+
+    def function(self, name, most_arguments):
+        arguments = [self.value() for _ in range(self.random.randint(1, most_arguments))]
+        kind, result, literal, _ = self.value()
+        parameters = ", ".join(f"{argument[0]} p{i}" for i, argument in enumerate(arguments))
+        tests = " && ".join(argument[3].replace("@", f"p{i}") for i, argument in enumerate(arguments))
+        self.lines.append(f"{kind} {name}({parameters}) {{ wrong = !({tests}); {kind} r = {literal}; return r; }}")
+        return name, [argument[1] for argument in arguments], result
+
+
+def plain(value):
+    if isinstance(value, dict):
+        return {key: plain(inner) for key, inner in value.items()}
+    return list(map(plain, value)) if isinstance(value, list | np.ndarray) else value
+
+
+def check(mcu, name, arguments, result):
+    mcu.write("wrong", 7)
+    assert plain(mcu.call(name, *arguments).value) == result, name
+    assert mcu.read("wrong") == 0, name
+
+
+@pytest.mark.parametrize("core", ["cortex-m0", "cortex-m4"])
+def test_generated_signatures(compile_text, compiler, core):
+    writer = Writer(core, 5)
+    cases = [writer.function(f"f{number}", 12) for number in range(120)]
+    mcu = harness.Emulator(compile_text("\n".join(writer.lines), core, compiler=compiler))
+    for case in cases:
+        check(mcu, *case)
+
+
+@pytest.mark.parametrize("target", ["mps2-an386@qemu", "microbit@virtual", "atmega128@simavr"])
+def test_generated_signatures_on_a_board(compile_text, require, target):
+    writer = Writer(require(target), 3)
+    cases = [writer.function(f"f{number}", 3) for number in range(40)]
+    writer.lines.append("struct q { float a, b, c, d; } four(float x) { wrong = 0; return (struct q){x, 2, 3, 4}; }")
+    board, _, where = target.partition("@")
+    passed = 0
+    with harness.Board(compile_text("\n".join(writer.lines), board), where, board=board) as mcu:
+        check(mcu, "four", [0.5], {"a": 0.5, "b": 2, "c": 3, "d": 4})
+        for case in cases:
+            try:
+                check(mcu, *case)
+                passed += 1
+            except harness.HarnessError as error:
+                if "at most" not in str(error):
+                    raise
+    assert passed >= 25
