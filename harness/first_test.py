@@ -65,7 +65,7 @@ def write_first_test(elf: Path, function: str, setup: Sequence[str]) -> str:
     taken = HarnessError(f"{path} exists already; rename or delete it")
     if os.path.lexists(path):
         raise taken
-    with harness.Emulator(elf, max_cycles=200_000_000) as mcu:
+    with harness.Emulator(elf) as mcu:
         for name in setup:
             mcu.call(name)
         mcu.mark()
@@ -102,7 +102,10 @@ class _Draft:
             except (Fault, CheckFailed) as fault:
                 past = re.search(r"overrun: .* byte ([\d,]+), past the end of argument (\S+)", str(fault))
                 if past is None:
-                    self.warning = f"\nIt fails for now: {fault}\nIf it needs an init function, name that with --setup."
+                    self.warning = (
+                        f"\nIt fails for now, so its budget is zero: {fault}"
+                        "\nIf it needs an init function, name that with --setup."
+                    )
                     break
                 self._nbytes[past[2]] = self._grown(past[2], int(past[1].replace(",", "")) + 1, varies)
         unit, count = self._mcu.unit, count + count // 10

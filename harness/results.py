@@ -10,7 +10,7 @@ from harness.calling.values import Array
 from harness.errors import HarnessError
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)  # not frozen, which would make a small call a tenth slower
 class Call:
     value: Any  # None for a void function
     outputs: list[Any]  # one per Output argument

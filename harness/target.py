@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from harness.calling import variables
-from harness.calling.binding import Binder, Bound
+from harness.calling.binding import Binder, Bound, Calls
 from harness.calling.expressions import Expressions
 from harness.calling.packing import leaves, unpack
 from harness.calling.plan import VALUE_OFFSET, Plan, Role
@@ -17,7 +17,7 @@ from harness.calling.values import Array, Input, Output, Shape, has_own_place, l
 from harness.errors import Fault, HarnessError
 from harness.firmware.image import Image
 from harness.firmware.symbols import Symbol
-from harness.firmware.types import Kind
+from harness.firmware.types import VOID, CType
 from harness.results import Call, Results, Tally
 
 
@@ -86,6 +86,7 @@ class Target(Device, ABC):
         self._lock = threading.RLock()  # two threads in one Unicorn engine hang or crash it
         self._identity = object()  # not self, as a cycle would keep an engine alive
         self._reset_point: object = None
+        self._calls = Calls()
         self._heap_bytes: int | None = None  # these two are left by each run, where the target can tell
         self._stack_room: int | None = None  # in what the linker script reserves
 
@@ -93,13 +94,11 @@ class Target(Device, ABC):
         """Call a function once. What it changes stays changed."""
         with self._lock:
             self._check_open()
-            bound = Binder(self._expressions(), self.image.function(function), Role.INPUT).bind(
-                arguments, named, returns
-            )
-            record = self._run(bound.plan, np.frombuffer(bound.row, np.uint8).reshape(1, -1), None, stream=True)
+            bound, row = self._calls.bind(self._expressions(), function, arguments, named, returns)
+            record = self._run(bound.plan, np.ndarray((1, len(row)), np.uint8, bytearray(row)), None, stream=True)
             cycles, instructions, stack_bytes, _ = record.item()
-            value, outputs = _unpacked(bound, record.view(np.uint8))
             counts, memory = self._known(cycles, instructions), self._memory_used(stack_bytes)
+        value, outputs = _unpacked(bound, record, ())
         call = Call(value, outputs, *counts, stack_bytes, self.cycle_source, *memory)
         tally = self.tally(function)
         tally.histogram[cycles] += 1  # a board puts its one count in both fields
@@ -280,7 +279,7 @@ class _FunctionModel(Model):
 
     def __init__(self, target: Target, bound: Bound, setup: Setup, assumptions: list[str]) -> None:
         self._bound, self._setup = bound, setup
-        blank = self._outputs(*_unpacked(bound, np.zeros((1, bound.plan.result.itemsize), np.uint8)))
+        blank = self._outputs(*_unpacked(bound, np.zeros(1, bound.plan.result), (1,)))
         given = {port.name: port.spec for port in bound.outputs if not port.spec.is_struct}
         outputs = {name: given.get(name) or Output(array.dtype, array.shape[1:]) for name, array in blank.items()}
         super().__init__(target, bound.plan.function.name, {port.name: port.spec for port in bound.inputs}, outputs)
@@ -306,7 +305,7 @@ class _FunctionModel(Model):
             records = target._run(bound.plan, rows, self._setup, stream=stream)
             cycles, instructions, depths, new = (records[name].copy() for name in bound.plan.result.names or ())
             memory = target._memory_used(int(depths.max()))
-        values, outputs = _unpacked(bound, records.view(np.uint8).reshape(len(rows), -1))
+        values, outputs = _unpacked(bound, records, (len(rows),))
         arrays = list(self._outputs(values, outputs).values())
         return Results(arrays, values, *target._known(cycles, instructions), depths, new, target.cycle_source, *memory)
 
@@ -323,13 +322,17 @@ def as_text(data: bytes | bytearray) -> str:
     return "".join(c if c.isprintable() or c in "\n\t" else c.encode("unicode_escape").decode() for c in text)
 
 
-def _unpacked(bound: Bound, raw: Array) -> tuple[Any, list[Any]]:
-    """The return value and the outputs in one result's bytes, or in a row of bytes for each."""
-    outputs = []
-    for port in bound.outputs:
-        data, spec = raw[..., port.offset :], port.spec
-        if spec.is_struct:
-            outputs.append(unpack(port.type, data))
-        else:
-            outputs.append(data[..., : spec.nbytes].copy().view(spec.dtype).reshape(raw.shape[:-1] + spec.shape))
-    return None if bound.returns.kind is Kind.VOID else unpack(bound.returns, raw[..., VALUE_OFFSET:]), outputs
+def _unpacked(bound: Bound, records: Array, rows: tuple[int, ...]) -> tuple[Any, list[Any]]:
+    """The return value and the outputs. `rows` is () for a single call, and (n,) for a batch."""
+    strides = (records.itemsize,) * len(rows)
+
+    def part(offset: int, dtype: Any) -> Array:
+        return np.ndarray(rows, dtype, records, offset, strides)
+
+    def typed(ctype: CType, offset: int) -> Any:
+        if ctype.dtype is None:
+            return unpack(ctype, part(offset, (np.uint8, (ctype.size,))))
+        return part(offset, ctype.dtype).copy() if rows else part(offset, ctype.dtype).item()
+
+    outputs = [typed(t, at) if spec.is_struct else part(at, spec.whole).copy() for _, spec, at, t in bound.outputs]
+    return None if bound.returns is VOID else typed(bound.returns, VALUE_OFFSET), outputs

@@ -1,7 +1,9 @@
 """Check Python arguments against a function's C signature, and take them apart into the pieces of a plan."""
 
-from collections.abc import Mapping, Sequence
-from functools import lru_cache
+import operator
+import struct
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +20,7 @@ from harness.firmware.types import VOID, CType, Kind, number
 
 _ARRAYS = (np.ndarray, list, tuple, bytes, bytearray)
 _BUFFERS = (*_ARRAYS, dict, *DESCRIPTIONS)
+_MOST_KNOWN = 256
 _ANY_POINTER = CType("void *", Kind.POINTER, 4, WORD.dtype)
 
 
@@ -39,6 +42,32 @@ class Bound(NamedTuple):
     returns: CType
 
 
+class Calls:
+    """Binds calls. Binding takes longer than a small function runs, so it is kept for arguments of the same types."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[object, ...], tuple[Bound, list[Callable[[Any], bytes]]]] = {}
+
+    def bind(
+        self, expressions: Expressions, name: str, values: Sequence[Any], named: Mapping[str, object], returns: Any
+    ) -> tuple[Bound, bytes]:
+        """With the row of these values."""
+        key = None if named or returns is not None or type(name) is not str else (name, *map(_likeness, values))
+        if key in self._known:
+            bound, packers = self._known[key]
+            try:
+                return bound, b"".join(map(operator.call, packers, values))
+            except (OverflowError, struct.error):  # binding afresh says what is wrong
+                pass
+        binder = Binder(expressions, expressions.image.function(name), Role.INPUT)
+        bound = binder.bind(values, named, returns)
+        if key is not None and None not in key and len(binder.packers) == len(values):
+            if len(self._known) == _MOST_KNOWN:
+                self._known.clear()
+            self._known[key] = bound, binder.packers
+        return bound, bound.row
+
+
 class Binder(Packer):
     """Binds one call. Arguments that are neither `Input` nor `Output` get `role`."""
 
@@ -48,6 +77,7 @@ class Binder(Packer):
         self._forms: list[Form] = []
         self._data: list[bytes | bytearray] = []
         self._ports: list[tuple[int, Port]] = []  # each with its piece, and an offset within that
+        self.packers: list[Callable[[Any], bytes]] = []  # for the arguments whose like could be packed again
 
     def bind(self, values: Sequence[object], named: Mapping[str, object], returns: Any) -> Bound:
         parameters, returned = self._signature(values, named, returns)
@@ -129,7 +159,7 @@ class Binder(Packer):
             raise HarnessError(f"{name} returns {declared.name}, which is not plain data; wrap it to fill an Output")
         if stated and str(stated.dtype) != str(declared.dtype):
             raise HarnessError(f"{name} returns {declared.name}, not {stated.name}; leave out returns=")
-        return parameters, declared
+        return parameters, VOID if declared.kind is Kind.VOID else declared
 
     def _parameter(self, position: int, name: str, ctype: CType, value: Any) -> None:
         what = f"{self._function.name}: {name}"
@@ -156,10 +186,11 @@ class Binder(Packer):
             self._port(form, value, what, number(widened))
         elif isinstance(value, DESCRIPTIONS):
             raise HarnessError(f"{what} is passed by value, but got a buffer; pass a number, or an Input with no shape")
-        elif type(value) is int and widened.kind != "f" and (span := limits(ctype.dtype))[0] <= value <= span[1]:
-            self._add(form, value.to_bytes(slot.size, "little", signed=value < 0))
         else:
             self._add(form, self.number(ctype, value, what).astype(widened).tobytes())
+            if self._function.signature and self._function.signature.parameters:
+                packing = struct.Struct(widened.char)
+                self.packers.append(partial(_pack_number, *limits(ctype.dtype), packing))
 
     def _buffer(self, form: Form, ctype: CType, value: Any, what: str) -> None:
         target = ctype.target
@@ -175,11 +206,14 @@ class Binder(Packer):
                 raise HarnessError(f"{what} cannot be an Input or Output with at=; pass that apart from the arguments")
             _check_element(value.dtype, ctype, what)
             self._port(form, value, what)
+            self.packers.append(lambda _: b"")
         elif isinstance(value, np.ndarray | bytes | bytearray) or (
             ctype.element is not None and not ctype.is_reference
         ):
             data = _numbers(value, ctype, what).tobytes()
             self._add(form._replace(nbytes=len(data)), data)
+            if isinstance(value, np.ndarray) and value.dtype.isnative:
+                self.packers.append(np.ndarray.tobytes)
         elif innermost(target)[0].kind in (Kind.STRUCT, Kind.POINTER) or ctype.is_reference:
             target, many = target.complete, isinstance(value, list | tuple) and not ctype.is_reference
             packed = bytearray(target.size * (len(value) if many else 1))
@@ -223,6 +257,22 @@ def slot_of(ctype: CType, abi: str) -> Slot:
         raise HarnessError("half-precision floats can be passed only in arrays; wrap the function to take a float")
     size = max(ctype.size, ABIS[abi].word.itemsize)
     return Slot(size, size, ctype.float_bytes)
+
+
+def _likeness(value: Any) -> object:
+    """What binding depends on, for the plainest arguments; else None."""
+    kind = type(value)
+    if kind is np.ndarray:
+        return value.dtype, value.size
+    if kind is Output and value.at is None and not value.is_struct:
+        return Output, value.dtype, value.shape
+    return kind if kind is int or kind is float or issubclass(kind, np.integer | np.floating) else None
+
+
+def _pack_number(low: Any, high: Any, form: struct.Struct, value: Any) -> bytes:
+    if not low <= value <= high:
+        raise OverflowError
+    return form.pack(value)
 
 
 def _stated(value: object, function: str) -> CType:

@@ -27,6 +27,7 @@ class _Tensor:
         self.nbytes = self.size * self.dtype.itemsize
         if self.nbytes > MAX_BUFFER_BYTES:
             raise HarnessError(f"shape {self.shape} needs {self.nbytes:,} bytes; the limit is {MAX_BUFFER_BYTES:,}")
+        self.whole = np.dtype((self.dtype, self.shape))
         if not (is_finite(scale) and is_finite(zero_point) and scale):
             raise HarnessError(
                 f"expected a finite, non-zero scale and a finite zero_point, got {scale!r}, {zero_point!r}"

@@ -3,7 +3,7 @@
 All of it is Python, and costs nothing until the firmware uses it.
 """
 
-from collections.abc import Collection, Container
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -152,17 +152,17 @@ class Chip(Engine):
         due = around.registers.timers.next_interrupt() if isolated else None
         machine["max_cycles"] = self.max_cycles if due is None else min(max(due - around.clock, 0), self.max_cycles)
 
-    def advance(self, address: int, stops: Container[int]) -> int:
+    def advance(self, address: int, stops: Collection[int]) -> int:
         while True:
             stubs = self.around.stubs
             try:
-                address = super().advance(address, _Either(stops, stubs, self._handler_end))
+                address = super().advance(address, (*stops, *stubs, self._handler_end))
             except Stopped as stopped:
-                if stopped.cause or self.machine["stop"] != Stop.NONE or (after := self._serve()) is None:
+                if stopped.cause or int(self.machine["stop"]) != Stop.NONE or (after := self._serve()) is None:
                     raise
                 address = after
                 continue
-            if address in stops or self.machine["stop"] != Stop.NEW_EDGE:
+            if address in stops or int(self.machine["stop"]) != Stop.NEW_EDGE:
                 return address
             self._now()
             if address != self._handler_end:
@@ -186,6 +186,9 @@ class Chip(Engine):
         return result
 
     def deadline(self, address: int) -> int | None:
+        timers = self.around.registers.timers
+        if self._row_start is None and self.peripherals.poll is None and not timers.control and not timers.masked:
+            return None
         now, poll = self._now(), self.peripherals.poll
         if poll is not None and (self.last_poll is None or self.last_poll[0] is not poll):
             state = self.save()
@@ -294,11 +297,3 @@ class Chip(Engine):
             where = "into the stack" if old <= pointer < end else "past the end of RAM"
             raise Stopped(f"heap overflow: the heap grows to {end - start:,} bytes, {where}", address - 1)
         self.machine["stack_floor"] = self._floor(pointer)
-
-
-class _Either:
-    def __init__(self, first: Container[int], second: Container[int], third: int) -> None:
-        self._parts = first, second, (third,)
-
-    def __contains__(self, address: object) -> bool:
-        return any(address in part for part in self._parts)

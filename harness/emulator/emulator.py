@@ -214,8 +214,10 @@ class Emulator(Target):
             if key[2] - plan.stacked_bytes < engine.around.stack_floor:
                 raise HarnessError(f"the stack has no room for the arguments of {plan.function.name}")
             program = self._programs[key] = make_program(plan, constants, engine.memory, key[2])
-        feeds = [Feed(argument, rows, engine.machine) for argument in program.feeds]
-        engine.peripherals.feeds = {feed.form.within[1] & -4: feed for feed in feeds}
+        feeds = {}
+        for argument in program.feeds:
+            feeds[argument.form.within[1] & -4] = Feed(argument, rows, engine.machine)
+        engine.peripherals.feeds = feeds
         self._state, self._running = None, True
         try:
             results = engine.run(program, rows, undo_to)
@@ -223,7 +225,7 @@ class Emulator(Target):
             raise self._fault(stopped, plan.function) from None
         finally:
             self._running, engine.peripherals.feeds = False, {}
-        for feed in feeds:
+        for feed in feeds.values():
             if not feed.was_read:
                 raise HarnessError(f"{plan.function.name} never read {feed.form.name}, so it saw no input; correct at=")
         reserved, used = self.image.stack_reserved, engine.memory.layout.stack_top - program.entry_sp

@@ -2,7 +2,7 @@
 
 import ctypes
 import weakref
-from collections.abc import Callable, Container
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
@@ -34,6 +34,7 @@ _MODELS = {
 _SLICE_CYCLES = 4_000_000  # between returns to Python, which is where Ctrl-C is seen
 _TRANSLATION_BYTES = 64 << 20  # Unicorn's own choice reserves 1 GiB for every engine
 
+_NO_BYTES = ctypes.c_char * 0
 _CALLBACK = ctypes.CFUNCTYPE(ctypes.c_uint64, ctypes.c_void_p, ctypes.c_uint64, ctypes.c_uint32, ctypes.c_uint64)
 
 
@@ -82,10 +83,11 @@ class Engine:
         if self.edges.outdated():
             self.forget_code()
         # A fault's diagnosis may run on, so both stay alive.
-        self._batch = rows, results = linked(rows, program.pointers), np.zeros(len(rows), program.plan.result)
-        machine["inputs"], machine["results"] = rows.ctypes.data, results.ctypes.data
+        count, result = len(rows), program.plan.result
+        self._batch = rows, results = linked(rows, program.pointers), np.zeros(count * result.itemsize, np.uint8)
+        machine["inputs"], machine["results"] = _address(rows), _address(results)
         machine["context"] = 0 if undo_to is None else undo_to.context.value
-        machine["row"], machine["rows"] = -1, len(rows)
+        machine["row"], machine["rows"] = -1, count
         machine["previous"], machine["row_cycles"] = NOWHERE, machine["cycles"]
         for address, size in program.variables:
             self.memory.note_write(address, size)
@@ -94,14 +96,14 @@ class Engine:
         finally:
             machine["context"] = 0
         del self._batch
-        return results
+        return np.ndarray(count, result, results)
 
-    def advance(self, address: int, stops: Container[int]) -> int:
+    def advance(self, address: int, stops: Collection[int]) -> int:
         """Run from `address` until the batch is done, or up to a block at one of `stops`. Gives where that is."""
         machine = self.machine
         while True:
             start = int(machine["cycles"])
-            machine["stop"], machine["pause_at"] = Stop.NONE.value, start + _SLICE_CYCLES
+            machine["stop"], machine["pause_at"] = 0, start + _SLICE_CYCLES
             end, deadline = int(machine["row_cycles"]) + self.max_cycles, self.deadline(address)
             machine["limit"] = limit = min(start + _SLICE_CYCLES, end, end if deadline is None else deadline)
             uclib.uc_emu_start(self.uc._uch, address | 1, 0, 0, 0)  # its status says less than `stop` does
@@ -236,6 +238,11 @@ class Engine:
         # The binding's own hook_add takes only Python functions.
         handle = ctypes.c_size_t() if handle is None else handle
         _check(uclib.uc_hook_add(self.uc._uch, ctypes.byref(handle), kind, function, self._data, first, last))
+
+
+def _address(array: Array) -> int:
+    """Four times as fast as `array.ctypes.data`. The array must be writable."""
+    return ctypes.addressof(_NO_BYTES.from_buffer(array))
 
 
 def _check(status: int) -> None:

@@ -1,7 +1,7 @@
 """What the firmware sees when it reaches beyond memory: registers that act as RAM, rules, timers and bit-banding."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
 from harness.emulator.edges import Stopped
@@ -53,13 +53,14 @@ class Peripherals:
         for start, size in RANGES + self._bit_bands:
             memory.map_devices(start, start + size)
         self.starting_up = False
-        self.feeds: dict[int, Callable[[], int]] = {}  # registers that a model's Input arrives through
+        self.feeds: Mapping[int, Callable[[], int]] = {}  # registers that a model's Input arrives through
         self.begin(Registers())
 
     def begin(self, registers: Registers) -> None:
         """Start a call or a row."""
         self.registers = registers
         self.poll: Poll | None = None
+        self.last_read: Poll | None = None
         self.needs_pause = False  # a poll has begun, or the next interrupt has moved
         self._polls: dict[int, Poll] = {}
         self._idle_reads = 0
@@ -99,9 +100,10 @@ class Peripherals:
         value = rule.seen(stored)
         poll = self._polls.get(site)
         if rule.read or poll is None or (poll.address, poll.value) != (address, value):
-            self._polls[site] = Poll(site, address, value, now)
+            self._polls[site] = self.last_read = Poll(site, address, value, now)
             self._idle_reads *= not rule.read
             return value
+        self.last_read = poll
         poll.reads, poll.period, poll.time = poll.reads + 1, now - poll.time, now
         if poll.reads == _READS_OF_A_POLL:
             self.poll, self.needs_pause = poll, True

@@ -1,6 +1,5 @@
 """Work out what a stuck poll is waiting for, by trying other values at a saved moment of it."""
 
-import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
@@ -9,19 +8,24 @@ from harness.emulator.edges import Stopped
 from harness.emulator.rules import Register
 from harness.firmware.image import Image
 
+_CYCLES_TO_GIVE_UP = 1000
 _WIDEST_FIELD = 8  # if more bits than this matter, the register is taken for a counter
 
 
 def advice(chip: Chip, image: Image) -> str:
     """Lines for the message of a hang. It leaves the chip in no useful state."""
     if chip.last_poll is None:
-        return ""
+        if (last := chip.peripherals.last_read) is None:
+            return ""
+        where = ", in ".join(image.frames(last.site))
+        return f"\n  the last register that it read is {last.address:#010x}, which was {last.value:#x},\n    in {where}"
     poll, state, thread = chip.last_poll
     machine, max_cycles = chip.machine, chip.max_cycles
 
-    def read_times(value: int) -> list[int]:
-        """A value matters if it changes when the register is read next."""
+    def trial(value: int, cycles: int) -> tuple[list[int], bool]:
+        """When the register is read, and whether the firmware gives up, as in an error handler."""
         times: list[int] = []
+        chip.max_cycles = cycles
         chip.load(state)
         chip.begin(isolated=False)
         machine["row_cycles"] = start = machine["cycles"]
@@ -32,14 +36,22 @@ def advice(chip: Chip, image: Image) -> str:
             return value
 
         chip.peripherals.feeds = {poll.address: feed}
-        with contextlib.suppress(Exception, Stopped):  # the user's callbacks too may meet what they never expected
+        try:
             chip.advance(chip.resume(thread), (chip.main_end,))
-        return times
+        except Stopped as stopped:
+            return times, stopped.cause is not None
+        except Exception:  # the user's callbacks too may meet what they never expected
+            return times, True
+        return times, False
 
-    chip.max_cycles, chip.peripherals.starting_up = 4 * poll.period + 20, True
+    chip.peripherals.starting_up, laps = True, 4 * poll.period + 20
     try:
-        stuck = read_times(poll.value)
-        mask, wanted = _search(poll.value, lambda value: read_times(value) != stuck)
+        stuck = trial(poll.value, laps)[0]
+        mask, wanted = _search(
+            poll.value,
+            lambda value: trial(value, laps)[0] != stuck,
+            lambda value: trial(value, laps + _CYCLES_TO_GIVE_UP)[1],
+        )
     finally:
         chip.max_cycles, chip.peripherals.starting_up, chip.peripherals.feeds = max_cycles, False, {}
 
@@ -54,10 +66,11 @@ def advice(chip: Chip, image: Image) -> str:
     return f"{text}\n  add the rule registers={{{poll.address:#010x}: harness.{rule!r}}}"
 
 
-def _search(value: int, frees: Callable[[int], bool]) -> tuple[int, int]:
+def _search(value: int, frees: Callable[[int], bool], fails: Callable[[int], bool]) -> tuple[int, int]:
     """The bits that matter, and a value that frees the loop."""
-    if singles := sum(1 << bit for bit in range(32) if frees(value ^ 1 << bit)):
-        return singles, value ^ singles
+    if singles := [1 << bit for bit in range(32) if frees(value ^ 1 << bit)]:
+        mask = sum(bit for bit in singles if not fails(value ^ bit)) or sum(singles)  # an error flag ends a wait too
+        return mask, value ^ mask
     wanted = next((value ^ flips for flips in _flips() if frees(value ^ flips)), None)
     return (0, 0) if wanted is None else (sum(1 << bit for bit in range(32) if not frees(wanted ^ 1 << bit)), wanted)
 
