@@ -18,6 +18,9 @@ from harness.firmware.image import Image
 
 _INPUT, _OUTPUT, _XON, _XOFF = range(4)  # UART_IRQ_* in avr_uart.h
 _DONE = 6  # cpu_Done in sim_avr.h; cpu_Crashed follows it
+_SLICE = 10_000  # instructions between looks at the socket
+_IDLE_POLLS = _SLICE // 10  # of the empty UART in one slice, by firmware that does nothing else
+_IDLE_SECONDS = 0.1
 
 
 @numba.njit("int32(int64, FunctionType(int32(int64)), int64)", cache=True)
@@ -56,25 +59,29 @@ def serve(image: Image, chip: str, connection: socket.socket) -> None:
     irqs = [c_void_p(library.avr_io_getirq(avr, int.from_bytes(b"uar0"), number)) for number in range(4)]
 
     received: deque[int] = deque()
-    sent, ready = bytearray(), False
+    sent, ready, polls = bytearray(), False, 0
 
     @ctypes.CFUNCTYPE(None, c_void_p, c_uint32, c_void_p)
     def notify(irq: int, value: int, _: object) -> None:
-        nonlocal ready
+        nonlocal ready, polls
         if irq == irqs[_OUTPUT].value:
             sent.append(value & 0xFF)
         elif irq == irqs[_XON].value or value:
             ready = irq == irqs[_XON].value
+            polls += ready  # simavr raises XON at each read of the status while no input waits
 
     for number in (_OUTPUT, _XON, _XOFF):
         library.avr_irq_register_notify(irqs[number], notify, None)
     step = _Step(library.avr_run)
     while True:
-        if _run(avr.value, step, 10_000) >= _DONE:
+        if _run(avr.value, step, _SLICE) >= _DONE:
             library.avr_reset(avr)  # a chip would run on through empty flash to its reset vector
+        # A board that only waits for input sleeps, or a few of them would leave no processor for the one at work.
+        patience = _IDLE_SECONDS if polls > _IDLE_POLLS and not sent else 0
         connection.sendall(sent)
         sent.clear()
-        if not received and select.select([connection], [], [], 0)[0]:
+        polls = 0
+        if not received and select.select([connection], [], [], patience)[0]:
             received.extend(connection.recv(4096))
             if not received:
                 return
