@@ -2,10 +2,8 @@
 
 import json
 
-import emlearn
 import numpy as np
 import pytest
-from emlearn.net import c_generate_net_loadable
 from sklearn.datasets import load_digits
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.neural_network import MLPClassifier
@@ -13,6 +11,10 @@ from sklearn.neural_network import MLPClassifier
 import harness
 from fixtures.sprayer.network import WEIGHTS, reference
 from harness import Input, Output
+
+with np.errstate():  # importing it makes NumPy raise on underflow
+    import emlearn
+    from emlearn.net import c_generate_net_loadable
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 

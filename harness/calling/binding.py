@@ -61,7 +61,7 @@ class Calls:
                 pass
         binder = Binder(expressions, expressions.image.function(name), Role.INPUT)
         bound = binder.bind(values, named, returns)
-        if key is not None and None not in key and len(binder.packers) == len(values):
+        if key is not None and None not in key and binder.is_flat and len(binder.packers) == len(values):
             if len(self._known) == _MOST_KNOWN:
                 self._known.clear()
             self._known[key] = bound, binder.packers
@@ -78,6 +78,7 @@ class Binder(Packer):
         self._data: list[bytes | bytearray] = []
         self._ports: list[tuple[int, Port]] = []  # each with its piece, and an offset within that
         self.packers: list[Callable[[Any], bytes]] = []  # for the arguments whose like could be packed again
+        self.is_flat = True  # no argument holds another
 
     def bind(self, values: Sequence[object], named: Mapping[str, object], returns: Any) -> Bound:
         parameters, returned = self._signature(values, named, returns)
@@ -106,6 +107,7 @@ class Binder(Packer):
         return Bound(plan, joined[Role.INPUT], joined[Role.CONSTANT], inputs, outputs, returned)
 
     def attach(self, ctype: CType, value: Any, what: str, data: bytearray, offset: int) -> None:
+        self.is_flat = False
         parent = next(piece for piece, held in enumerate(self._data) if held is data)
         name = what.rpartition(": ")[2]
         if ctype.kind is Kind.POINTER:
@@ -212,8 +214,8 @@ class Binder(Packer):
         ):
             data = _numbers(value, ctype, what).tobytes()
             self._add(form._replace(nbytes=len(data)), data)
-            if isinstance(value, np.ndarray) and value.dtype.isnative:
-                self.packers.append(np.ndarray.tobytes)
+            as_it_is = isinstance(value, np.ndarray) and value.dtype.isnative
+            self.packers.append(np.ndarray.tobytes if as_it_is else partial(_pack_numbers, ctype, what, len(data)))
         elif innermost(target)[0].kind in (Kind.STRUCT, Kind.POINTER) or ctype.is_reference:
             target, many = target.complete, isinstance(value, list | tuple) and not ctype.is_reference
             packed = bytearray(target.size * (len(value) if many else 1))
@@ -264,6 +266,8 @@ def _likeness(value: Any) -> object:
     kind = type(value)
     if kind is np.ndarray:
         return value.dtype, value.size
+    if kind is list or kind is tuple or kind is bytes:
+        return (kind, len(value)) if value and not isinstance(value[0], dict | list | tuple | np.ndarray) else None
     if kind is Output and value.at is None and not value.is_struct:
         return Output, value.dtype, value.shape
     return kind if kind is int or kind is float or issubclass(kind, np.integer | np.floating) else None
@@ -273,6 +277,12 @@ def _pack_number(low: Any, high: Any, form: struct.Struct, value: Any) -> bytes:
     if not low <= value <= high:
         raise OverflowError
     return form.pack(value)
+
+
+def _pack_numbers(ctype: CType, what: str, nbytes: int, value: Any) -> bytes:
+    if len(data := _numbers(value, ctype, what).tobytes()) != nbytes:
+        raise OverflowError
+    return data
 
 
 def _stated(value: object, function: str) -> CType:

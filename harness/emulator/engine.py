@@ -240,7 +240,7 @@ class Engine:
         _check(uclib.uc_hook_add(self.uc._uch, ctypes.byref(handle), kind, function, self._data, first, last))
 
 
-def _address(array: Array) -> int:
+def _address(array: Any) -> int:
     """Four times as fast as `array.ctypes.data`. The array must be writable."""
     return ctypes.addressof(_NO_BYTES.from_buffer(array))
 
