@@ -18,7 +18,7 @@ def main(table: Path) -> None:
     emulator = cache(lambda elf, core: harness.Emulator(table.with_name(elf), core=core))
     errors: dict[str, list[float]] = defaultdict(list)
     for row in csv.DictReader(table.read_text().splitlines()):
-        if row["core"] in CORES:
+        if row["core"] in CORES and CORES[row["core"]].is_modelled:
             call = emulator(row["elf"], row["core"]).call(row["function"], int(row["seed"]))
             if call.value != int(row["returns"]):
                 sys.exit(f"{row} returned {call.value}")

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import harness
 from harness.timing.cortex_m3 import operand_cycles
 from harness.timing.thumb import OperandCost
 
@@ -45,7 +46,14 @@ def test_branch_to_the_next_instruction_costs_what_any_branch_costs(assemble, co
 @pytest.mark.parametrize(
     ("code", "m3", "m4"),  # without the 2 cycles of the return
     [
-        ("mla r1, r1, r1, r1", 2, 1),
+        ("mla r1, r1, r1, r1; nop", 3, 2),
+        ("mla r1, r1, r1, r1", 2 - 1, 1),  # the return fetches its target meanwhile
+        ("str r1, [r0], #4; str r1, [r0]", 3, 3),
+        ("str r1, [r0]; ldr r1, =0x12345678", 4, 4),
+        ("cmp r0, r0; itt eq; ldreq r1, [r0]; ldreq r2, [r0]", 4, 4),
+        ("muls r1, r1; bne 1f; nop; 1:", 4, 4),
+        ("ldr.w r1, [r0]; ldr.w r2, [r0]; ldr.w r3, [r0]; ldr.w r1, [r0]; ldr.w r2, [r0]; nop", 6, 6),
+        ("nop; ldr.w r1, [r0]; ldr.w r2, [r0]; ldr.w r3, [r0]; ldr.w r1, [r0]; ldr.w r2, [r0]; nop", 8, 8),
         ("ldr r1, [r0]; ldr r2, [r0, #4]; ldr r3, [r0, #8]", 4, 4),
         ("ldr r1, [r0]; str r1, [r0, #4]", 2, 2),
         ("ldr r1, [r0]; ldr r2, [r0, r1]", 4, 4),
@@ -66,10 +74,10 @@ def test_branch_to_the_next_instruction_costs_what_any_branch_costs(assemble, co
         ("movs r1, #0; tbb [pc, r1]; .byte 1, 0", 7, 7),
         ("mov lr, lr", 2, 2),
         ("push {r4, lr}; pop {r4, pc}", 3 + 6 - 2, 3 + 6 - 2),
-        ("movs r1, #255; movs r2, #3; udiv r1, r1, r2", 2 + 6, 2 + 6),
-        ("movs r1, #0; movs r2, #3; sdiv r1, r1, r2", 2 + 2, 2 + 2),
+        ("movs r1, #255; movs r2, #3; udiv r1, r1, r2; nop", 3 + 6, 3 + 6),
+        ("movs r1, #0; movs r2, #3; sdiv r1, r1, r2; nop", 3 + 2, 3 + 2),
         ("movs r1, #255; cmp r0, r0; it ne; udivne r1, r1, r1", 3, 3),
-        ("mvn r1, #0; umlal r2, r3, r1, r1", 1 + 7, 2),
+        ("mvn r1, #0; umlal r2, r3, r1, r1; nop", 2 + 7, 3),
     ],
 )
 def test_armv7m(assemble, code, m3, m4):
@@ -91,6 +99,78 @@ def test_armv7m(assemble, code, m3, m4):
 )
 def test_fpu(assemble, code, cycles):
     assert assemble(f"{code}; bx lr").call("f", np.zeros(4, np.int32)).cycles == cycles + 2
+
+
+def test_code_in_sram_takes_two_cycles_a_word(compile_text):
+    body = "add.w r0, r0, #1\n" * 10
+    function = f".global {{0}}\n.type {{0}}, %function\n{{0}}:\n{body}bx lr\n"
+    text = f'.syntax unified\n.thumb\n{function.format("flash")}.section .data.code, "awx"\n{function.format("sram")}'
+    mcu = harness.Emulator(compile_text(text, file="f.S", flags=["-Wl,-u,sram"]))
+    assert (mcu.call("flash").cycles, mcu.call("sram").cycles) == (10 + 2, 1 + 10 * 2 + 3)
+
+
+def test_an_it_block_that_is_reached_in_two_ways_costs_the_same_in_every_call(assemble):
+    mcu = assemble("movs r1, #8; 1: it pl; ldrpl r3, [r0, r1]; subs r1, #4; bpl 1b; bx lr")
+    assert len({mcu.call("f", np.zeros(4, np.int32)).cycles for _ in range(3)}) == 1
+
+
+def test_loads_from_flash_and_from_ram_do_not_overlap(assemble):
+    mcu = assemble("1: ldr r3, [r0]; ldr r3, [r1]; subs r2, #1; bne 1b; bx lr")
+    ram = np.zeros(4, np.int32)
+    for rounds in (1, 2, 50):
+        assert mcu.call("f", 0x0800_0000, ram, rounds).cycles - mcu.call("f", ram, ram, rounds).cycles == rounds
+
+
+@pytest.mark.parametrize(
+    ("code", "cycles"),  # without the 2 cycles of the return
+    [
+        ("ldr r1, [r0]; ldr r2, [r0]; str.w r2, [r0]", 3),
+        ("ldr r1, [r0]; adds r1, #1", 3),
+        ("ldrd r2, r3, [r0]; adds r2, #1", 3),
+        ("ldm r0, {r1-r3}; adds r3, #1", 5),
+        ("add r1, r1, r2, ror #8; adds r1, #1", 3),
+        ("add r1, r1, #0x1FC0; eor r2, r1, #0x1B1B1B1B; adds r2, #1", 4),
+        ("muls r1, r2; adds r1, #1", 3),
+        ("mla r1, r2, r3, r1; mla r1, r2, r3, r1; mla r2, r1, r3, r3", 4),
+        ("ldr r1, [r0]; smlad r1, r2, r3, r1", 2),
+        ("uadd8 r1, r2, r3; uadd8 r1, r1, r3", 3),
+        ("cmp r0, r0; it eq; addeq.w r1, r1, #1", 2),
+        ("cmp r0, r0; bne 1f; add.w r1, r1, #1; 1:", 2),
+        ("cmp r0, r0; beq 1f; nop; 1:", 3),
+        ("cmp r0, r0; mov r1, r2; beq 1f; nop; 1:", 3),
+        ("push {r4, lr}; pop {r4, pc}", 2 + 5 - 2),
+        ("movs r1, #255; movs r2, #3; udiv r1, r1, r2", 2 + 6),
+        ("vadd.f32 s0, s1, s2; vmul.f32 s3, s0, s2", 3),
+        ("vfma.f32 s0, s1, s2; vfma.f32 s0, s1, s2", 4),
+        ("vfma.f32 s0, s1, s2; vadd.f32 s3, s0, s2", 5),
+        ("vdiv.f32 s0, s1, s2", 14 - 1),
+    ],
+)
+def test_m33(assemble, code, cycles):
+    assert assemble(f"{code}; bx lr", "cortex-m33").call("f", np.zeros(4, np.int32)).cycles == cycles + 2
+
+
+@pytest.mark.parametrize("core", ["cortex-m7", "cortex-m23"])
+def test_core_without_a_model_counts_instructions_and_refuses_a_cycle_budget(compile_text, assemble, core):
+    mcu = harness.Emulator(compile_text("int third(short x) { return x / 3; }", core))
+    model = mcu.model("third", harness.Input(np.int16))
+    assert (mcu.call("third", 100).value, mcu.call("third", 100).cycles) == (33, None)
+    assert model.run(np.zeros(2, np.int16)).cycles is None
+    with pytest.raises(harness.HarnessError, match="no cycle model"):
+        harness.assert_budget(model, cycles=10**6)
+    assert assemble("movs r0, #9; udiv r0, r0, r0; bx lr", core).call("f").instructions == 3
+    with pytest.raises(harness.Fault, match="hang"):
+        assemble("1: nop; b 1b", core, max_cycles=1000).call("f")
+
+
+@pytest.mark.parametrize(
+    ("code", "message"),
+    [("it eq; nopeq", "Baseline"), ("add.w r0, r0, #1", "Baseline"), ("adds r0, #1; ldr r0, [r0]", "unaligned")],
+)
+def test_m23_faults_where_m33_does_not(assemble, code, message):
+    assemble(f"{code}; bx lr", "cortex-m33").call("f", np.zeros(4, np.int32))
+    with pytest.raises(harness.Fault, match=message):
+        assemble(f"{code}; bx lr", "cortex-m23").call("f", np.zeros(4, np.int32))
 
 
 words = st.integers(0, 2**32 - 1) | st.builds(

@@ -2,6 +2,8 @@
 
 import ctypes
 import ctypes.util
+import dataclasses
+import json
 import os
 import shutil
 import signal
@@ -15,7 +17,7 @@ from typing import Any
 
 from harness.board.port import Port, PortLost, as_text
 from harness.errors import HarnessError
-from harness.firmware.boards import Platform
+from harness.firmware.boards import Platform, core_at
 from harness.firmware.image import Image
 
 _PR_SET_PDEATHSIG = 1
@@ -48,9 +50,11 @@ class StandIn(Port):
         if platform.where == "virtual":
             if image.address_of("mcu_port_write") is None or not image.vectors:
                 raise HarnessError(f"{image.path.name} has no start-up code and port; build it for a board")
-            core = platform.core or image.architecture.core().name
-            self.cycle_source = f"modelled for {core} at zero wait states, on a virtual board"
-            return [sys.executable, "-m", "harness.board.virtual", "{elf}", "{fd}", core]
+            core = core_at(platform) if platform.core else image.architecture.core()
+            self.cycle_source = f"{core.cycle_source}, on a virtual board"
+            self.ticks_per_instruction = None if core.is_modelled else 1
+            flash = json.dumps(dataclasses.asdict(core.flash))
+            return [sys.executable, "-m", "harness.board.virtual", "{elf}", "{fd}", core.name, flash]
         qemu = platform.folder and platform.folder.qemu
         if not qemu:
             raise HarnessError(

@@ -1,11 +1,13 @@
 """The process of a virtual board: an image in Unicorn, whose port functions are answered from here.
 
-Arguments: the ELF, the descriptor of a listening socket, and the core.
+Arguments: the ELF, the descriptor of a listening socket, the core, and its flash as JSON.
 """
 
+import json
 import socket
 import sys
 from collections import deque
+from dataclasses import replace
 
 from unicorn.arm_const import UC_ARM_REG_EPSR, UC_ARM_REG_LR, UC_ARM_REG_R0, UC_ARM_REG_SP
 
@@ -13,16 +15,16 @@ from harness.emulator.edges import Stopped
 from harness.emulator.engine import Engine
 from harness.emulator.faults import explain
 from harness.emulator.memory_map import memory_map
-from harness.firmware.cores import core_named
+from harness.firmware.cores import Core, Flash, core_named
 from harness.firmware.image import Function, Image
 
 _ANSWERED = ("mcu_port_init", "mcu_port_read", "mcu_port_write", "mcu_port_cycles", "mcu_agent_reset")
 
 
-def serve(image: Image, core: str, connection: socket.socket) -> None:
+def serve(image: Image, core: Core, connection: socket.socket) -> None:
     assert image.vectors
     stack_top, reset = image.vectors
-    engine = Engine(image, core_named(core), memory_map(image, None, None), 2**60)
+    engine = Engine(image, core, memory_map(image, None, None), 2**60)
     uc, power_on = engine.uc, engine.uc.context_save()
     names = {address: name for name in _ANSWERED if (address := image.address_of(name)) is not None}
     received: deque[int] = deque()
@@ -70,4 +72,4 @@ def serve(image: Image, core: str, connection: socket.socket) -> None:
 if __name__ == "__main__":
     client = socket.socket(fileno=int(sys.argv[2])).accept()[0]
     client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    serve(Image(sys.argv[1]), sys.argv[3], client)
+    serve(Image(sys.argv[1]), replace(core_named(sys.argv[3]), flash=Flash(**json.loads(sys.argv[4]))), client)

@@ -8,7 +8,8 @@ import numpy as np
 
 from harness.calling.values import Array
 from harness.emulator.memory import Memory
-from harness.emulator.probes import REGISTER_IDS, Probe, memory_probes
+from harness.emulator.prices import Prices
+from harness.emulator.probes import Probe, memory_probes
 from harness.emulator.records import (
     CCR,
     CPACR,
@@ -24,13 +25,10 @@ from harness.emulator.records import (
     edge_slot,
 )
 from harness.firmware.cores import Core
-from harness.timing import timing_for
+from harness.timing.instruction_sets import refusal
 from harness.timing.thumb import Instruction, decode
 
 Block = tuple[Instruction, ...]
-
-# For EQ, CS, MI, VS, HI, GE and GT, bit NZCV says whether it holds (DDI 0403E, A7.3). The odd ones are their opposites.
-_CONDITIONS = (0xF0F0, 0xCCCC, 0xFF00, 0xAAAA, 0x0C0C, 0xAA55, 0x0A05)
 
 
 class Stopped(Exception):
@@ -43,7 +41,8 @@ class Stopped(Exception):
 
 class Edges:
     def __init__(self, core: Core, memory: Memory, machine: Any) -> None:
-        self._timing = timing_for(core)
+        self._core = core
+        self._prices = Prices(core, memory, machine)
         self._memory = memory
         self._machine = machine
         self.hooked: dict[int, dict[Check, Probe]] = defaultdict(dict)
@@ -71,7 +70,7 @@ class Edges:
         for key in self._table["block"][self._table["count"] > 0].tolist():
             for instruction in self.blocks[key]:
                 if instruction.literal_address is not None:
-                    found.add(self._literal(instruction.literal_address))
+                    found.add(self._prices.literal(instruction.literal_address))
                 elif not (instruction.is_branch or instruction.access):
                     found.add(instruction.immediate)
         return {value & 0xFFFF_FFFF for value in found if value is not None}
@@ -91,34 +90,18 @@ class Edges:
         before = self.blocks.get(previous, ())
         if before and before[0].address == self._memory.return_address:
             before = ()
-        last = before[-1] if before else None
 
-        charges = self.charges[previous, key] = []
         early = []
-        hooked: list[tuple[int, Probe]] = []
         if key in self._ram_code:
             code, host = self._ram_code[key], self._memory.host_address(address)
             early.append(Probe(Check.SAME_CODE, address, shift=len(code), offset=host, value=code.ctypes.data))
-        if last and last.is_branch:
-            refill = self._timing.refill(before[-2] if len(before) > 1 else None, last, block[0])
-            if address != last.end or (last.condition is None and not last.name.startswith("cb")):
-                charges.append((last.address, refill))
-            elif last.name == "b" and last.condition is not None and (last.immediate or 0) & 0xFFFF_FFFF == address:
-                # Taken or not, it arrives here. Only the flags can tell.
-                holds = _CONDITIONS[last.condition >> 1] ^ (0xFFFF if last.condition & 1 else 0)
-                early.append(Probe(Check.CONDITION_CYCLES, last.address, offset=refill, value=holds))
+        price = self._prices.of_edge(before, () if returning else block, address)
+        self.charges[previous, key] = price.charges
+        cycles, early, hooked = sum(cycles for _, cycles in price.charges), early + price.early, price.hooked
         if returning:
-            self._put(previous, key, sum(cycles for _, cycles in charges), 0, [*early, Probe(Check.NEXT_ROW, address)])
+            self._put(previous, key, cycles, 0, [*early, Probe(Check.NEXT_ROW, address)])
             return
 
-        for instruction, cost in zip(block, self._timing.cycles(last, block), strict=True):
-            site = instruction.address
-            charges.append((site, 1 if instruction.in_it else cost))  # skipped, it costs 1
-            if instruction.in_it and cost > 1:
-                hooked.append((site, Probe(Check.CYCLES, site, value=cost - 1)))
-            if rule := self._timing.operand_cost(instruction):
-                first, second = (REGISTER_IDS[register] for register in instruction.sources)
-                hooked.append((site, Probe(Check.OPERAND_CYCLES, site, first, second, value=rule)))
         if floating := next((instruction for instruction in block if instruction.is_float), None):
             probe = Probe(Check.FPU_ON, floating.address)
             if self._memory.read_word(CPACR) & FPU_ACCESS:
@@ -128,8 +111,8 @@ class Edges:
         if block[-1].name == "yield":
             early.append(Probe(Check.YIELD, address, value=block[-1].end))
 
-        more_early, more_hooked = memory_probes(block, self._literal, self.traps_unaligned)
-        self._put(previous, key, sum(cycles for _, cycles in charges), len(block), early + more_early)
+        more_early, more_hooked = memory_probes(block, self._prices.literal, self.traps_unaligned)
+        self._put(previous, key, cycles, len(block), early + more_early, price.repeats)
         for site, probe in hooked + more_hooked:
             if site not in self.hooked:
                 add_hook(site)
@@ -143,7 +126,7 @@ class Edges:
         code = self._memory.read(address, size)
         block = decode(code, address, it_state)
         for instruction in block:
-            if reason := self._timing.refusal(instruction):
+            if reason := refusal(self._core, instruction):
                 raise Stopped(f"the core refuses the instruction `{instruction.text}`: {reason}", instruction.address)
         end = block[-1].end if block else address
         if not self._memory.holds_code(address + size - 1):
@@ -157,20 +140,22 @@ class Edges:
         return block
 
     def _wants_alignment(self) -> bool:
-        return self._timing.unaligned_singles and bool(self._memory.read_word(CCR) & UNALIGN_TRP)
+        """Whether probes must check single loads and stores. Unicorn's own Cortex-M0 does that itself."""
+        if self._core.is_baseline:
+            return self._core.family != self._core.cpu
+        return bool(self._memory.read_word(CCR) & UNALIGN_TRP)
 
-    def _literal(self, address: int) -> int | None:
-        permissions = self._memory.permissions(address)
-        return self._memory.read_word(address) if permissions and not permissions & WRITE else None
-
-    def _put(self, previous: int, block: int, cycles: int, instructions: int, probes: list[Probe]) -> None:
+    def _put(
+        self, previous: int, block: int, cycles: int, instructions: int, probes: list[Probe], repeats: bool = False
+    ) -> None:
         self._probes[previous, block] = array = np.array(list(map(tuple, probes)), PROBE)
         if 16 * len(self._probes) > len(self._table):  # few collisions, since the meter's fast path tries one slot
             rows = self._table[self._table["block"] != 0].tolist()
             self._allocate(4 * len(self._table))
             for row in rows:
                 self._insert(row)
-        self._insert((previous, block, cycles, instructions, array.ctypes.data, array.ctypes.data + array.nbytes, 0))
+        start = array.ctypes.data
+        self._insert((previous, block, cycles, instructions, start, start + array.nbytes, 0, -repeats))
 
     def _allocate(self, slots: int) -> None:
         self._table = np.zeros(slots, EDGE)

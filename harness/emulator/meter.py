@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from unicorn.arm_const import UC_ARM_REG_APSR, UC_ARM_REG_PC, UC_ARM_REG_SP
 
-from harness.emulator import records
+from harness.emulator import records, wait_states
 from harness.emulator.native import (
     at,
     compare,
@@ -119,6 +119,24 @@ def _next_row(uc: int, machine: Any) -> None:
         machine.row_cycles, machine.instructions, machine.lowest_sp = machine.cycles, 0, machine.entry_sp
         machine.limit = min(machine.pause_at, machine.cycles + machine.max_cycles)
         _make_moves(uc, machine, machine.moves, machine.moves_after)
+        if machine.flash:
+            wait_states.empty(machine)
+
+
+@compiled
+def _operand(uc: int, machine: Any, probe: Any) -> Any:
+    operand = probe.offset + (get_register(uc, machine, probe.first) if probe.first else 0)
+    operand += get_register(uc, machine, probe.second) << probe.shift if probe.second else 0
+    return operand & 0xFFFF_FFFF
+
+
+@hook("void(int64, int64, int64)")
+def _flash_probe(uc: int, address: int, data: int) -> None:
+    machine, probe = at(data, MACHINE), at(address, PROBE)
+    if probe.check == Check.FETCH:
+        wait_states.fetch(machine, probe.site, probe.site + probe.shift, probe.offset, probe.value == 1)
+    else:
+        wait_states.read(machine, _operand(uc, machine, probe), probe.value)
 
 
 @hook("void(int64, int64, int64)")
@@ -130,7 +148,7 @@ def _any_probe(uc: int, address: int, data: int) -> None:
         machine.cycles += probe.value
     elif probe.check == Check.OPERAND_CYCLES:
         first, second = get_register(uc, machine, probe.first), get_register(uc, machine, probe.second)
-        machine.cycles += _operand_cycles(probe.value, first, second) - 1
+        machine.cycles += probe.offset * (_operand_cycles(probe.value, first, second) - 1)
         trapping = at(machine.scb + CCR - SCB_PAGE, np.uint32)[0] & DIV_0_TRP
         if trapping and probe.value <= OperandCost.SDIV and second == 0:
             halt(machine, Stop.DIVIDE_BY_ZERO, probe.site, 0)
@@ -142,6 +160,7 @@ def _any_probe(uc: int, address: int, data: int) -> None:
 
 # Rare work lives in functions of its own, so that common work need not save and restore registers for it.
 _rare_probe = external("harness_rare_probe", _any_probe, "void(int64, int64, int64)")
+_slow_flash = external("harness_slow_flash", _flash_probe, "void(int64, int64, int64)")
 
 
 @compiled
@@ -150,9 +169,12 @@ def _run_probes(uc: int, machine: Any, edge: Any) -> None:
     while address != edge.probes_end:
         probe = at(address, PROBE)
         if probe.check <= Check.ALIGNED:
-            operand = probe.offset + (get_register(uc, machine, probe.first) if probe.first else 0)
-            operand += get_register(uc, machine, probe.second) << probe.shift if probe.second else 0
-            _check_address(machine, probe, operand & 0xFFFF_FFFF)
+            _check_address(machine, probe, _operand(uc, machine, probe))
+        elif probe.check == Check.FLASH_CYCLES:
+            more = probe.value * wait_states.in_flash(machine, _operand(uc, machine, probe))
+            machine.cycles, machine.flash_cycles = machine.cycles + more, machine.flash_cycles + more
+        elif probe.check >= Check.FETCH:
+            _slow_flash(uc, address, machine.address)
         elif probe.check != Check.FPU_ON:
             _rare_probe(uc, address, machine.address)
         elif not at(machine.scb + CPACR - SCB_PAGE, np.uint32)[0] & FPU_ACCESS:
@@ -176,7 +198,8 @@ def _check_address(machine: Any, probe: Any, address: int) -> None:
 @compiled
 def _enter(machine: Any, edge: Any, block: int) -> None:
     machine.previous = block  # not edge.block, or each block's look-up would wait for the one before
-    machine.cycles += edge.cycles
+    machine.flash_cycles &= edge.repeats
+    machine.cycles += edge.cycles + machine.flash_cycles
     machine.instructions += edge.instructions
     edge.count += 1
 

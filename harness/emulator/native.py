@@ -15,7 +15,12 @@ from numba.extending import intrinsic
 from unicorn.unicorn_py3.unicorn import uclib
 
 _HERE = Path(__file__).parent
-_SOURCES = [_HERE / "records.py", _HERE / "native.py", _HERE.parent / "timing" / "cortex_m3.py"]
+_SOURCES = [
+    _HERE / "records.py",
+    _HERE / "native.py",
+    _HERE / "wait_states.py",
+    _HERE.parent / "timing" / "cortex_m3.py",
+]
 _VERSION = hashlib.sha256(b"".join(source.read_bytes() for source in _SOURCES)).hexdigest()[:12]
 
 # Inlining lets LLVM see that nothing raises, and drop the status checks of Numba's own calling convention.

@@ -5,12 +5,12 @@ every other hook. So registers are followed through the block, and a probe moves
 can be told from there.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from unicorn import arm_const
 
-from harness.emulator.records import Check
+from harness.emulator.records import PAGE, Check
 from harness.timing.thumb import PC, SP, Instruction
 
 REGISTER_IDS: list[int] = [getattr(arm_const, f"UC_ARM_REG_R{n}") for n in range(16)]
@@ -76,6 +76,56 @@ def memory_probes(
         else:
             hooked.append((instruction.end, Probe(Check.STACK, site, REGISTER_IDS[SP])))
     return list(early.values()), hooked
+
+
+def read_probes(block: Sequence[Instruction], literal: Callable[[int], int | None]) -> dict[int, tuple[Probe, bool]]:
+    """For each instruction that may read flash, a probe of its address, and whether that needs a code hook."""
+    probes = {}
+    for instruction, values in _walk(block, literal):
+        site, access = instruction.address, instruction.access
+        if instruction.name in ("tbb", "tbh"):  # taken to read the start of a table that follows
+            probes[site] = Probe(Check.READ, site, offset=instruction.end, value=1), instruction.in_it
+        elif access and instruction.literal_address is not None:
+            probe = Probe(Check.READ, site, offset=instruction.literal_address, value=access.nbytes)
+            probes[site] = probe, instruction.in_it
+        elif access and access.loads and access.base != SP:
+            named = [access.base] if access.index is None else [access.base, access.index]
+            known = [value for r in named if (value := values.get(r)) and value.exact and len(value.registers) < 2]
+            hooked = instruction.in_it or len(known) < len(named)
+            base, index, *_ = *([_Value((r,), 0) for r in named] if hooked else known), _Value((), 0)
+            first, second = (REGISTER_IDS[value.registers[0]] if value.registers else 0 for value in (base, index))
+            offset = base.offset + (index.offset << access.shift) + access.offset
+            probes[site] = Probe(Check.READ, site, first, second, access.shift, offset, access.nbytes), hooked
+    return probes
+
+
+def loads_by_pointer(block: Sequence[Instruction], literal: Callable[[int], int | None]) -> dict[Probe, set[int]]:
+    """The loads whose base comes from a constant, or from one register at the block's start, by a probe of that."""
+    loads: dict[Probe, set[int]] = {}
+    for instruction, values in _walk(block, literal):
+        access = instruction.access
+        base = values.get(access.base) if access and access.loads and not instruction.in_it else None
+        if base and len(base.registers) < 2 and SP not in base.registers:
+            pointer = _Value(base.registers, 0 if base.registers else base.offset & 0xFFFF_FFFF & -PAGE)
+            loads.setdefault(_probe(Check.FLASH_CYCLES, block[0].address, pointer), set()).add(instruction.address)
+    return loads
+
+
+def stepped_registers(block: Sequence[Instruction], literal: Callable[[int], int | None]) -> set[int]:
+    """The ids of the registers to which the block at most adds, so that a pointer there stays in its memory."""
+    *_, (_, values) = _walk(block, literal)  # the walk has gone on to the end, in the same dictionary
+    return {REGISTER_IDS[n] for n in range(PC) if (value := values[n]) and value.registers == (n,)}
+
+
+def _walk(
+    block: Sequence[Instruction], literal: Callable[[int], int | None]
+) -> Iterator[tuple[Instruction, dict[int, _Value | None]]]:
+    """Each instruction, with the registers as they are before it."""
+    values: dict[int, _Value | None] = {n: _Value((n,), 0) for n in range(PC)}
+    for instruction in block:
+        yield instruction, values
+        changes = _changes(instruction, values, literal)
+        values.update(dict.fromkeys(changes) if instruction.in_it else changes)
 
 
 def _probe(check: Check, site: int, operand: _Value, value: int = 0) -> Probe:

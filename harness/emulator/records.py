@@ -50,10 +50,13 @@ class Check(enum.IntEnum):
     NEXT_ROW = enum.auto()
     FPU_ON = enum.auto()
     CYCLES = enum.auto()  # add `value`
-    OPERAND_CYCLES = enum.auto()  # `value` is a timing.thumb.OperandCost
+    OPERAND_CYCLES = enum.auto()  # `value` is a timing.thumb.OperandCost, which counts if `offset` is 1
     CONDITION_CYCLES = enum.auto()  # add `offset` if bit NZCV of `value` is set
     SAME_CODE = enum.auto()  # `shift` bytes at host address `offset` still equal those at `value`
     YIELD = enum.auto()  # Unicorn is about to call a YIELD invalid, with PC at `value`
+    FLASH_CYCLES = enum.auto()  # add `value` if the operand is an address in flash
+    FETCH = enum.auto()  # of `shift` bytes from flash, `offset` cycles before the edge ends; `value` is 1 after a jump
+    READ = enum.auto()  # the operand is an address, perhaps in flash, and `value` a number of bytes
 
 
 class Action(enum.IntEnum):
@@ -75,21 +78,30 @@ def _record(names: str) -> np.dtype[np.void]:
 
 
 # The way from one block into the next, each as address | size << 32. It costs the branch and the block entered.
-EDGE = _record("previous block cycles instructions probes probes_end count")
+# `repeats` is -1 on a loop's way back if its FLASH_CYCLES probes would find what they found on the way in, else 0.
+EDGE = _record("previous block cycles instructions probes probes_end count repeats")
 PROBE = _record("check site first second shift offset value")  # `site` is the instruction that it speaks for
 MOVE = _record("action home value size")
 RESULT = np.dtype([("cycles", "i8"), ("instructions", "i8"), ("stack", "i4"), ("new_branches", "i4")], align=True)
 
 MACHINE = _record(
     "word address "  # scratch for register values, and the address of this record and so of that scratch
-    "previous cycles instructions limit edges edge_mask "  # all that a plain block needs
+    "previous cycles instructions limit edges edge_mask flash_cycles "  # all that a plain block needs
     "pause_at max_cycles row_cycles entry_sp lowest_sp stack_floor yield_at new_branches "
     "stop site detail "  # a Stop, the instruction at fault, and an address or block that goes with it
     "accessor "  # the instruction that last reached for a peripheral
     "scene "  # a Unicorn context for the registers at a BAD_TAIL
     "row rows inputs input_bytes results result_bytes "
     "moves moves_after moves_end context "  # with a context, every row is undone
-    "arena backup pages tails dirty written written_count guard scb"
+    "arena backup pages tails dirty written written_count guard scb "
+    "flash"  # the address of a FLASH record, or 0 without wait states
+)
+
+FLASH = _record(
+    "wait_states line_bits prefetch cache_lines data_cache_lines queue_bytes "
+    "line line_ahead flash_free "  # the line in the buffer, the one being prefetched, and when that read ends
+    "next_word last_word bus_free "  # the words that the core may fetch, and when its last fetch ends
+    "allowed cache data_cache"  # arrays: since when each of those words may be fetched, and the lines held
 )
 
 

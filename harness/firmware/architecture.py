@@ -10,13 +10,17 @@ from harness.firmware.cores import CORES, Core
 from harness.firmware.dwarf import reading
 
 # Tag_CPU_arch in Arm's "Addenda to the ABI" (ABI-addenda32), and the cores of each. The first is the slowest.
-_FAMILIES = {
+_CPUS = {
     10: ["cortex-m3"],
     11: ["cortex-m0", "cortex-m0plus"],
     12: ["cortex-m0", "cortex-m0plus"],
-    13: ["cortex-m4"],
+    13: ["cortex-m4", "cortex-m7"],
+    16: ["cortex-m23"],
+    17: ["cortex-m33"],
 }
-_ARMV7, _ARMV7EM, _FPV5 = 10, 13, (7, 8)
+_ARMV7, _ARMV7EM, _ARMV81M = 10, 13, 21
+_FPV5, _SINGLE_ONLY = (7, 8), 1  # Tag_FP_arch, and Tag_ABI_HardFP_use
+_HELIUM_CPUS = ("cortex-m52", "cortex-m55", "cortex-m85")  # an older GCC marks their code as Armv8-M
 _EF_ARM_ABI_FLOAT_HARD = 0x400
 
 
@@ -37,20 +41,22 @@ class Architecture:
         """The core that the image was built for; where it names only an architecture, that one's slowest core."""
         self.check_emulable()
         architecture = self._attributes.get("TAG_CPU_ARCH")
-        named = {str(self._attributes.get("TAG_CPU_NAME")).lower(), *self._mcpu_flags()}
-        fpv5 = self._attributes.get("TAG_FP_ARCH") in _FPV5
-        if architecture == _ARMV7EM and (fpv5 or any(name.startswith("cortex-m7") for name in named)):
-            raise HarnessError(f"{self._path} is built for Cortex-M7, which has no cycle model; build it for cortex-m4")
         if architecture is None:
             raise HarnessError(f"{self._path} does not say which core it is for; pass core=, one of {', '.join(CORES)}")
-        families = _FAMILIES[architecture]
-        cores = [core for core in CORES.values() if core.name in named and core.family in families]
-        return min(cores, key=lambda c: (-c.multiply_cycles, families.index(c.family)), default=CORES[families[0]])
+        cpus = _CPUS[architecture]
+        fpv5 = self._attributes.get("TAG_FP_ARCH") in _FPV5
+        if architecture == _ARMV7EM and (fpv5 or any(name.startswith("cortex-m7") for name in self._names)):
+            single = self._attributes.get("TAG_ABI_HARDFP_USE") == _SINGLE_ONLY
+            if single or "TAG_FP_ARCH" not in self._attributes:
+                return CORES["cortex-m7+nofp.dp" if single else "cortex-m7+nofp"]
+            return CORES["cortex-m7"]
+        cores = [core for core in CORES.values() if core.name in self._names and core.cpu in cpus]
+        return min(cores, key=lambda c: (-c.multiply_cycles, cpus.index(c.cpu), not c.fpu), default=CORES[cpus[0]])
 
     def family(self) -> str | None:
-        """The family of `core()`, or None for one that has no cycle model. A board needs none."""
+        """The name of `core()` without its options, or None if the emulator cannot run it. A board may."""
         try:
-            return self.core().family
+            return self.core().cpu
         except HarnessError:
             return None
 
@@ -60,11 +66,14 @@ class Architecture:
                 f"{self._path} is built for AVR, which the emulator cannot run; use BOARD@simavr or a board"
             )
         architecture = self._attributes.get("TAG_CPU_ARCH")
+        if architecture == _ARMV81M or any(name.startswith(_HELIUM_CPUS) for name in self._names):
+            reason = "Armv8.1-M, whose Helium and loop instructions the emulator cannot run"
+            raise HarnessError(f"{self._path} is built for {reason}; build it for cortex-m33, or use a board")
         microcontroller = architecture != _ARMV7 or self._attributes.get("TAG_CPU_ARCH_PROFILE") == ord("M")
-        if architecture is not None and not (architecture in _FAMILIES and microcontroller):
+        if architecture is not None and not (architecture in _CPUS and microcontroller):
             name = self._attributes.get("TAG_CPU_NAME", architecture)
             raise HarnessError(
-                f"{self._path} is built for Arm {name}, which has no cycle model; build it for Cortex-M0, M0+, M3 or M4"
+                f"{self._path} is built for Arm {name}, and the emulator runs only the M profile; build it for Cortex-M"
             )
 
     @cached_property
@@ -78,8 +87,10 @@ class Architecture:
                 for attribute in scope.iter_attributes()
             }
 
-    def _mcpu_flags(self) -> set[str]:
-        """GCC records its -mcpu here; the ELF's attributes name only the architecture."""
+    @cached_property
+    def _names(self) -> set[str]:
+        """The cores that the image names. Clang's is among the attributes, and GCC's -mcpu in the DWARF."""
         with reading(self._path):
             strings = self._elf.get_section_by_name(".debug_str")
-            return {name.decode() for name in re.findall(rb"-mcpu=([\w.+-]+)", strings.data() if strings else b"")}
+            flags = re.findall(rb"-mcpu=([\w.+-]+)", strings.data() if strings else b"")
+        return {str(self._attributes.get("TAG_CPU_NAME")).lower(), *(flag.decode() for flag in flags)}

@@ -1,12 +1,12 @@
 """Board folders, and the targets that tests name."""
 
 import tomllib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from harness.errors import HarnessError
-from harness.firmware.cores import CORES, Core, core_named
+from harness.firmware.cores import CORES, Core, Flash, core_named
 
 _PACKAGE = Path(__file__).parents[1]
 TARGETS = _PACKAGE / "targets" if (_PACKAGE / "targets").is_dir() else _PACKAGE.parent / "targets"  # wheel, checkout
@@ -29,6 +29,7 @@ class BoardFolder:
     buffer_bytes: int = 2048
     baud: int = 115_200
     qemu: Qemu | None = None
+    flash: Flash = Flash()  # noqa: RUF009 (it is frozen)
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,9 @@ def platform_named(text: "str | Platform", base: Path | None = None) -> Platform
 
 def core_at(board: "str | Platform") -> Core:
     """The core that the emulator runs for a bare core or a board."""
-    return core_named(str(platform_named(board).core))
+    platform = platform_named(board)
+    core = core_named(str(platform.core))
+    return replace(core, flash=platform.folder.flash) if platform.folder else core
 
 
 def read_toml(path: Path) -> dict[str, Any]:
@@ -95,24 +98,53 @@ def check_table(table: Any, required: dict[str, Any], optional: dict[str, Any], 
     for key in required.keys() - table.keys():
         raise HarnessError(f"{where} lacks the key {key!r}; add it")
     for key, value in table.items():
-        if not isinstance(value, types[key]) or (
-            isinstance(value, int | float) and value <= 0 and key not in _MAY_BE_0
-        ):
-            kind = {str: "text in quotes", list: "a list", dict: "a table"}.get(types[key], "a positive number")
-            raise HarnessError(f"{where}: {key} must be {kind}, got {value!r}")
+        is_number = isinstance(value, int | float) and not isinstance(value, bool)
+        wrong_type = not isinstance(value, types[key]) or isinstance(value, bool) != (types[key] is bool)
+        if wrong_type or (is_number and (value < 0 or (value == 0 and key not in _MAY_BE_0))):
+            kinds = {str: "text in quotes", list: "a list", dict: "a table", bool: "true or false"}
+            raise HarnessError(f"{where}: {key} must be {kinds.get(types[key], 'a positive number')}, got {value!r}")
 
 
-_MAY_BE_0 = ("serial", "icount_shift")
+_MAY_BE_0 = ("serial", "icount_shift", "wait_states", "cache_lines", "data_cache_lines")
+_FLASH_LIMITS = {"wait_states": 255, "line_bytes": 256, "cache_lines": 4096, "data_cache_lines": 4096}
 
 
 def _read_folder(path: Path) -> BoardFolder:
     file = path / "board.toml"
     table = read_toml(file)
-    check_table(table, {"core": str, "clock_hz": int}, {"buffer_bytes": int, "baud": int, "qemu": dict}, str(file))
+    optional = {"buffer_bytes": int, "baud": int, "multiply_cycles": int, "flash": dict, "qemu": dict}
+    check_table(table, {"core": str, "clock_hz": int}, optional, str(file))
     if "qemu" in table:
         required = {"machine": str, "icount_shift": int, "ticks_per_instruction": int | float}
         check_table(table["qemu"], required, {"serial": int}, f"[qemu] in {file}")
         table["qemu"] = Qemu(**table["qemu"])
     if not table["core"].startswith("atmega"):
-        table["core"] = core_named(table["core"]).name
+        table["core"] = _with_multiplier(core_named(table["core"]), table.pop("multiply_cycles", None), file).name
+    elif table.keys() & {"multiply_cycles", "flash"}:
+        raise HarnessError(f"{file}: multiply_cycles and [flash] are for Cortex-M; remove them")
+    if "flash" in table:
+        table["flash"] = _read_flash(table["flash"], f"[flash] in {file}")
     return BoardFolder(path, **table)
+
+
+def _with_multiplier(core: Core, cycles: int | None, file: Path) -> Core:
+    choices = {
+        other.multiply_cycles: other for other in CORES.values() if (other.cpu, other.fpu) == (core.cpu, core.fpu)
+    }
+    if cycles is not None and cycles not in choices:
+        raise HarnessError(f"{file}: multiply_cycles on {core.cpu} is {' or '.join(map(str, choices))}, got {cycles}")
+    if cycles == 1 and core.multiply_cycles != 1:
+        raise HarnessError(f"{file}: multiply_cycles = 1 contradicts the core {core.name}; remove one of them")
+    return core if cycles is None else choices[cycles]
+
+
+def _read_flash(table: Any, where: str) -> Flash:
+    optional = {"line_bytes": int, "prefetch": bool, "cache_lines": int, "data_cache_lines": int}
+    check_table(table, {"wait_states": int}, optional, where)
+    for key, limit in _FLASH_LIMITS.items():
+        if table.get(key, 0) > limit:
+            raise HarnessError(f"{where}: {key} is at most {limit}, got {table[key]}")
+    flash = Flash(**table)
+    if flash.line_bytes < 4 or flash.line_bytes.bit_count() != 1:
+        raise HarnessError(f"{where}: line_bytes must be 4, 8, 16 or a higher power of two, got {flash.line_bytes}")
+    return flash

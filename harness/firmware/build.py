@@ -28,6 +28,7 @@ DEFAULT_CORE = "cortex-m0plus"
 _FLAGS = ["-O2", "-g", "-ffreestanding", "-fno-math-errno", "-ffunction-sections", "-fdata-sections"]
 # Zig turns on UBSan, frame pointers, unwind tables and NDEBUG by itself; GCC does none of that.
 _ZIG_FLAGS = ["-fno-sanitize=undefined", "-fomit-frame-pointer", "-fno-unwind-tables", "-UNDEBUG"]
+_ZIG_FPUS = {"fpv4-sp-d16": "+vfp4d16sp", "fpv5-sp-d16": "+fp_armv8d16sp", "fpv5-d16": "+fp_armv8d16"}
 
 
 def build(
@@ -105,7 +106,8 @@ def _recipe(
     if is_avr:
         recipe = _gcc(compiler or "avr-gcc", [f"-mmcu={core}", "-gdwarf-4", "-std=gnu11"], ["-lm"])
     elif compiler:
-        floats = ["-mfloat-abi=hard", "-mfpu=fpv4-sp-d16"] if core_named(core).fpu else ["-mfloat-abi=soft"]
+        fpu = core_named(core).fpu
+        floats = ["-mfloat-abi=hard", f"-mfpu={fpu}"] if fpu else ["-mfloat-abi=soft"]
         recipe = _gcc(compiler, ["-mthumb", f"-mcpu={core}", *floats], ["-nostartfiles", "-lm"])
     else:
         recipe = _zig(core_named(core))
@@ -134,8 +136,8 @@ def _zig(core: Core) -> _Recipe:
             'there is no C compiler; install mcu-harness with its "build" extra, or pass compiler="arm-none-eabi-gcc"'
         ) from None
     # The hard-float ABI alone still computes in software: the FPU must be named too.
-    abi, features = ("eabihf", "+vfp4d16sp") if core.fpu else ("eabi", "")
-    cpu = core.family.replace("-", "_") + features
+    abi, features = ("eabihf", _ZIG_FPUS[core.fpu]) if core.fpu else ("eabi", "")
+    cpu = core.cpu.replace("-", "_") + features + ("+dsp" if core.cpu == "cortex-m33" else "")
     target = ["-target", f"thumb-freestanding-{abi}", f"-mcpu={cpu}"]
     return _Recipe([sys.executable, "-m", "ziglang", "cc", *target, *_ZIG_FLAGS], version, [])
 

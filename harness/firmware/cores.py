@@ -1,25 +1,57 @@
 """The cores that images are built for, named as GCC's `-mcpu` names them."""
 
+import re
 from dataclasses import dataclass
 
 from harness.errors import HarnessError
 
 
 @dataclass(frozen=True)
+class Flash:
+    """The [flash] table of a board."""
+
+    wait_states: int = 0
+    line_bytes: int = 4  # what one read of the flash brings
+    prefetch: bool = False
+    cache_lines: int = 0
+    data_cache_lines: int = 0
+
+    def __str__(self) -> str:
+        if not self.wait_states:
+            return "zero wait states"
+        aids = ["prefetch"] * self.prefetch + ["a cold cache"] * bool(self.cache_lines or self.data_cache_lines)
+        states = f"{self.wait_states} wait state{'s' * (self.wait_states > 1)}"
+        return f"{states} with {' and '.join(aids)}" if aids else states
+
+
+@dataclass(frozen=True)
 class Core:
     name: str
-    family: str  # the name without its options
-    fpu: bool = False
+    family: str  # the kind of core that the emulator runs it as
+    fpu: str | None = None  # as GCC's `-mfpu` names it
     multiply_cycles: int = 1
+    flash: Flash = Flash()
+
+    @property
+    def cpu(self) -> str:
+        """The name without its options."""
+        return re.split(r"[.+]", self.name)[0]
+
+    @property
+    def is_baseline(self) -> bool:
+        """It lacks most of Thumb-2, and faults on every unaligned access."""
+        return self.cpu in ("cortex-m0", "cortex-m0plus", "cortex-m23")
 
     @property
     def is_modelled(self) -> bool:
         """If not, only its instructions are counted."""
-        return True
+        return self.cpu not in ("cortex-m7", "cortex-m23")
 
     @property
     def cycle_source(self) -> str:
-        return f"modelled for {self.name} at zero wait states"
+        if not self.is_modelled:
+            return f"unknown, as {self.cpu} has no cycle model and only instructions are counted"
+        return f"modelled for {self.name} at {self.flash}"
 
 
 CORES = {
@@ -30,8 +62,14 @@ CORES = {
         Core("cortex-m0plus", "cortex-m0plus"),
         Core("cortex-m0plus.small-multiply", "cortex-m0plus", multiply_cycles=32),
         Core("cortex-m3", "cortex-m3"),
-        Core("cortex-m4", "cortex-m4", fpu=True),
+        Core("cortex-m4", "cortex-m4", "fpv4-sp-d16"),
         Core("cortex-m4+nofp", "cortex-m4"),
+        Core("cortex-m7", "cortex-m7", "fpv5-d16"),
+        Core("cortex-m7+nofp.dp", "cortex-m7", "fpv5-sp-d16"),
+        Core("cortex-m7+nofp", "cortex-m7"),
+        Core("cortex-m23", "cortex-m33"),  # Unicorn has no Cortex-M23
+        Core("cortex-m33", "cortex-m33", "fpv5-sp-d16"),
+        Core("cortex-m33+nofp", "cortex-m33"),
     ]
 }
 _SPELLINGS = {"cortex-m0+": "cortex-m0plus", "cortex-m4f": "cortex-m4"}
@@ -41,5 +79,5 @@ def core_named(name: str) -> Core:
     key = str(name).lower()
     core = CORES.get(_SPELLINGS.get(key, key))
     if core is None:
-        raise HarnessError(f"no cycle model for a core named {name!r}; choose one of {', '.join(CORES)}")
+        raise HarnessError(f"there is no core named {name!r}; choose one of {', '.join(CORES)}")
     return core

@@ -1,39 +1,25 @@
-"""Instructions to cycles, at zero wait states. No emulator is involved."""
+"""Instructions to cycles. No emulator is involved."""
 
-from collections.abc import Callable, Sequence
-from typing import Protocol
+from collections.abc import Callable
 
 from harness.firmware.cores import Core
 from harness.timing.cortex_m0 import CortexM0
 from harness.timing.cortex_m3 import CortexM3
-from harness.timing.thumb import Instruction, OperandCost
+from harness.timing.cortex_m33 import CortexM33
+from harness.timing.model import Timing
+from harness.timing.unmodelled import Unmodelled
 
-
-class Timing(Protocol):
-    """One core: what it runs, and in how many cycles."""
-
-    unaligned_singles: bool  # whether LDR, STR and their halfword forms take any address
-
-    def refusal(self, instruction: Instruction) -> str | None:
-        """Why the core would fault on the instruction, if it would."""
-
-    def cycles(self, previous: Instruction | None, block: Sequence[Instruction]) -> list[int]:
-        """The cost of each instruction of straight-line code, if it executes. A branch counts 1."""
-
-    def refill(self, previous: Instruction | None, branch: Instruction, target: Instruction) -> int:
-        """What a branch costs beyond that 1 when it is taken."""
-
-    def operand_cost(self, instruction: Instruction) -> OperandCost | None:
-        """The rule that adds cycles to the instruction according to its operands."""
-
+# Counts from two versions cannot be compared. Raise it whenever any model's counts change.
+VERSION = 2
 
 _MODELS: dict[str, Callable[[Core], Timing]] = {
     "cortex-m0": CortexM0,
     "cortex-m0plus": CortexM0,
     "cortex-m3": CortexM3,
     "cortex-m4": CortexM3,
+    "cortex-m33": lambda _: CortexM33(),
 }
 
 
 def timing_for(core: Core) -> Timing:
-    return _MODELS[core.family](core)
+    return _MODELS[core.cpu](core) if core.is_modelled else Unmodelled()

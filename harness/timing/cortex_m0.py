@@ -8,40 +8,35 @@ jnk0le/cortexm-AES and pornin/x25519-cm0 need.
 from collections.abc import Sequence
 
 from harness.firmware.cores import Core
+from harness.timing.instruction_sets import SYSTEM
+from harness.timing.model import Cost
 from harness.timing.thumb import Instruction
-
-_SYSTEM = {"mrs", "msr", "dmb", "dsb", "isb"}
 
 
 class CortexM0:
-    unaligned_singles = False
+    queue_bytes = 0
+    minds_where_data_lies = False
 
     def __init__(self, core: Core) -> None:
         self._multiply_cycles = core.multiply_cycles
-        self._refill = 1 if core.family == "cortex-m0plus" else 2  # the pipeline has two stages or three
+        self._refill = 1 if core.cpu == "cortex-m0plus" else 2  # the pipeline has two stages or three
 
-    def refusal(self, instruction: Instruction) -> str | None:
-        name, text = instruction.name, instruction.text
-        thumb2 = name in ("cbz", "cbnz", "it") or (instruction.size == 4 and name not in {*_SYSTEM, "bl", "udf"})
-        masks = "basepri" in text or "faultmask" in text or (name == "cps" and "f" in text)
-        return "it is not in Armv6-M" if thumb2 or masks else None
-
-    def cycles(self, previous: Instruction | None, block: Sequence[Instruction]) -> list[int]:
-        return [self._cycles(instruction) for instruction in block]
-
-    def refill(self, previous: Instruction | None, branch: Instruction, target: Instruction) -> int:
-        if branch.access:  # POP with PC
-            return branch.access.words + 1 + self._refill
-        return self._refill + (branch.name == "bl")
+    def costs(self, before: Sequence[Instruction], block: Sequence[Instruction], taken: bool) -> tuple[int, list[Cost]]:
+        return self._taken(before[-1]) if taken else 0, [Cost(self._cycles(instruction)) for instruction in block]
 
     def operand_cost(self, instruction: Instruction) -> None:
         return None
+
+    def _taken(self, branch: Instruction) -> int:
+        if branch.access:  # POP with PC
+            return branch.access.words + 1 + self._refill
+        return self._refill + (branch.name == "bl")
 
     def _cycles(self, instruction: Instruction) -> int:
         if instruction.is_branch:
             return 1
         if instruction.access:
             return 1 + instruction.access.words
-        if instruction.name in _SYSTEM:
+        if instruction.name in SYSTEM:
             return 2 + self._refill
         return self._multiply_cycles if instruction.name == "mul" else 1

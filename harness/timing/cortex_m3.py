@@ -6,121 +6,183 @@ cmemu  CYCCNT readings from an STM32F100 and a CC2652, in mimuw-distributed-syst
 jnk0le Pipeline measurements on an STM32F103 and an STM32F407, in jnk0le/random.
 """
 
-import re
 from collections.abc import Sequence
 
 from harness.firmware.cores import Core
-from harness.timing.thumb import LR, PC, SP, Instruction, OperandCost
-
-# The Armv7E-M DSP extension (Armv7-M Architecture Reference Manual, DDI 0403E, A1.3).
-_DSP = re.compile(
-    r"(s|q|sh|u|uq|uh)(add|sub)(8|16)|(s|q|sh|u|uq|uh)(asx|sax)|qd?(add|sub)|[su]sat16|sel|pkh..|usada?8|umaal"
-    r"|[su]xta[bh]|[su]xta?b16|sm(ul|la|lal)[bt][bt]|sm(ul|la)w[bt]|sm(ua|us|la|ls|lal|lsl)dx?|smm(ul|la|ls)r?"
-)
+from harness.timing.fetch_queue import QUEUE_BYTES, FetchQueue
+from harness.timing.model import Cost, cost_of, divide_cost
+from harness.timing.thumb import FLOAT_ACCUMULATE, FLOAT_SLOW, LR, SP, Access, Instruction, OperandCost
 
 # TRM. The manuals give MRS, MSR and CPS as 1 or 2, and a barrier as 1 and more; the figures here lean high.
 _SYSTEM = {"mrs": 2, "msr": 2, "cps": 2, "dmb": 2, "dsb": 2, "isb": 4}
 
-# cmemu: whole cost of a taken branch. Any other write to PC costs 3.
-_TAKEN = {"b": 2, "bl": 2, "add": 4, "ldr": 5, "tbb": 6, "tbh": 6}
+# cmemu: the cycles that a branch executes for before it asks for its target. Three more pass until that executes.
+_TARGET_KNOWN = {"add": 1, "ldr": 2, "tbb": 3, "tbh": 3}
 
 # TRM, 7.2.3.
-_FLOAT_ACCUMULATE = {"vmla", "vmls", "vnmla", "vnmls", "vfma", "vfms", "vfnma", "vfnms"}
-_FLOAT_SLOW = {"vdiv", "vsqrt"}
 _FLOAT_LATE_RESULT = (
-    _FLOAT_ACCUMULATE | _FLOAT_SLOW | {"vadd", "vsub", "vmul", "vnmul", "vcvt", "vcvtr", "vcvtb", "vcvtt"}
+    FLOAT_ACCUMULATE | FLOAT_SLOW | {"vadd", "vsub", "vmul", "vnmul", "vcvt", "vcvtr", "vcvtb", "vcvtt"}
 )
 _FLOAT_SLOW_CYCLES = 14
 
+_LONG_MULTIPLIES = ("umull", "smull", "umlal", "smlal")
+_LEAST_OPERAND_CYCLES = 3  # but for a divide with a zero in it
+
 
 class CortexM3:
-    unaligned_singles = True
+    queue_bytes = QUEUE_BYTES
+    minds_where_data_lies = True
 
     def __init__(self, core: Core) -> None:
-        self._m4 = core.family == "cortex-m4"
-        self._fpu = core.fpu
+        self.is_m4 = core.cpu == "cortex-m4"
 
-    def refusal(self, instruction: Instruction) -> str | None:
-        if instruction.is_float and not self._fpu:
-            return "it needs an FPU"
-        if not self._m4 and _DSP.fullmatch(instruction.name):
-            return "it needs the DSP extension"
-        return None
-
-    def cycles(self, previous: Instruction | None, block: Sequence[Instruction]) -> list[int]:
-        costs: list[int] = []
-        divider_busy = 0  # integer work goes on beside VDIV and VSQRT; the next FPU instruction waits
-        for instruction in block:
-            cost = self._cycles(previous, instruction)
-            if instruction.is_float:
-                cost, divider_busy = cost + divider_busy, 0
-            divider_busy = max(divider_busy - cost, 0)
-            if instruction.name in _FLOAT_SLOW and instruction.in_it:
-                cost += _FLOAT_SLOW_CYCLES - 1
-            elif instruction.name in _FLOAT_SLOW:
-                divider, divider_busy = len(costs), _FLOAT_SLOW_CYCLES - 1
-            costs.append(cost)
-            previous = instruction
-        if divider_busy:  # what follows the block is unknown, so assume that it waits
-            costs[divider] += divider_busy
-        return costs
-
-    def refill(self, previous: Instruction | None, branch: Instruction, target: Instruction) -> int:
-        """cmemu."""
-        if branch.access and not branch.access.single:
-            total = 4 + branch.access.words
-        elif branch.name in ("bx", "blx", "mov") and branch.sources == (LR,):
-            total = 2 + (previous is not None and previous.access is None and LR in previous.results)
-        else:
-            total = _TAKEN.get(branch.name, 3)
-        return total - 1 + (target.size == 4 and target.address % 4 == 2)
+    def costs(self, before: Sequence[Instruction], block: Sequence[Instruction], taken: bool) -> tuple[int, list[Cost]]:
+        pipeline = _Pipeline(self, (before or block)[0])
+        pipeline.run(before)
+        refill = pipeline.jump(block[0] if block else None) if taken else 0
+        if not taken:
+            pipeline.fall_through()
+        return refill, pipeline.run(block)
 
     def operand_cost(self, instruction: Instruction) -> OperandCost | None:
-        varies = ("udiv", "sdiv") if self._m4 else ("udiv", "sdiv", "umull", "smull", "umlal", "smlal")
-        return OperandCost[instruction.name.upper()] if instruction.name in varies else None
+        if instruction.name in _LONG_MULTIPLIES and not self.is_m4:
+            return OperandCost[instruction.name.upper()]
+        return divide_cost(instruction)
 
-    def _cycles(self, previous: Instruction | None, instruction: Instruction) -> int:
-        name = instruction.name
+
+class _Pipeline:
+    """Fetch, decode and execute, from a jump to `first`. Times are cycles since that jump."""
+
+    def __init__(self, core: CortexM3, first: Instruction) -> None:
+        self._core = core
+        self._queue = FetchQueue(first.address)
+        self._last: Instruction | None = None  # the instruction in execute, and these are its times
+        self._end = self._queue.ready(first.end)
+        self._decoded = self._start = self._end - 1
+        self._forwarded = False  # it is a branch that asked for its target while in decode
+
+    def run(self, block: Sequence[Instruction]) -> list[Cost]:
+        costs: list[Cost] = []
+        divider_free = 0  # integer work goes on beside VDIV and VSQRT; the next FPU instruction waits
+        for instruction in block:
+            if self._folds(instruction):
+                self._queue.release(instruction.end, self._start - 1)
+                costs.append(Cost(0))
+                continue
+            costs.append(self._execute(instruction, divider_free if instruction.is_float else 0))
+            if instruction.name in FLOAT_SLOW and not instruction.in_it:
+                divider, divider_free = len(costs) - 1, self._start + _FLOAT_SLOW_CYCLES
+        if divider_free > self._end:  # what follows the block is unknown, so assume that it waits
+            costs[divider] = Cost(costs[divider].cycles + divider_free - self._end)
+            self._end = divider_free
+        return costs
+
+    def jump(self, target: Instruction | None) -> int:
+        """Take the last branch, and give what that adds. No `target` stands for the caller."""
+        branch = self._last
+        assert branch is not None
+        if self._forwarded:
+            asked = self._decoded
+        elif branch.access and not branch.access.single:
+            asked = self._start + 1 + branch.access.words
+        else:
+            asked = self._start + _TARGET_KNOWN.get(branch.name, 0)
+        address, size = (target.address, target.size) if target else (branch.address & -4, 2)
+        self._queue.jump(address, asked)
+        refill = max(self._queue.ready(address + size) - self._end, 0)
+        self._last, self._end = None, self._end + refill
+        self._start = self._end - 1
+        return refill
+
+    def fall_through(self) -> None:
+        if self._forwarded:
+            self._queue.waste(self._decoded)  # the target was fetched in vain
+
+    def _folds(self, instruction: Instruction) -> bool:
+        """cmemu: IT shares the cycle of a narrow instruction before it, if the two reach decode together."""
+        last = self._last
+        if instruction.name != "it" or last is None or last.size == 4 or last.in_it:
+            return False
+        plain = not (last.access or last.is_branch or SP in last.results or last.name == "cps")
+        return plain and self._queue.ready(instruction.end) <= self._start
+
+    def _execute(self, instruction: Instruction, earliest: int) -> Cost:
+        last, access = self._last, instruction.access
+        fetched = self._queue.ready(instruction.end)
+        gap = self._gap(last, instruction)
+        start = max(self._end + gap, fetched, earliest)
+        if access:  # a buffered store holds the bus a cycle longer
+            start = self._queue.access(start, access.words + _is_buffered(access), access.in_flash)
+        cycles = self._cycles(instruction)
+        wait = start - self._end
+        if instruction.in_it:  # within an IT block, neighbours meet only if they execute
+            inner = gap if last and last.in_it else 0
+            cost = cost_of(instruction, max(wait - max(inner, 0), 0), max(cycles + inner, 1))
+        else:
+            cost = cost_of(instruction, wait, cycles)
+
+        # The queue moves on a cycle early if the core can tell that this instruction will leave decode in time.
+        after_access = last is not None and last.access is not None
+        self._queue.release(instruction.end, start - (not after_access and start <= max(self._start + 1, fetched)))
+        # A branch decodes beside a multiply or divide, but only in the last cycle of an access or of FPU work.
+        self._forwarded = _is_forwarded(last, instruction)
+        self._decoded = start - 1 if after_access or (last and last.is_float) else max(self._start, fetched - 1)
+        if self._core.operand_cost(instruction) and not instruction.in_it:
+            cycles = _LEAST_OPERAND_CYCLES
+        self._last, self._start, self._end = instruction, start, start + cycles
+        return cost
+
+    def _cycles(self, instruction: Instruction) -> int:
+        name, access = instruction.name, instruction.access
         if instruction.is_branch:
             return 1
-        if instruction.access:
-            return self._access_cycles(previous, instruction) + _float_stall(previous, instruction)
+        if access:
+            return 1 if _is_buffered(access) else 1 + access.words
+        if name in FLOAT_SLOW and instruction.in_it:
+            return _FLOAT_SLOW_CYCLES
         if instruction.is_float:
-            pair = name == "vmov" and len(instruction.results) == 2
-            return (3 if name in _FLOAT_ACCUMULATE else 1 + pair) + _float_stall(previous, instruction)
-        if previous is None or previous.in_it or previous.is_branch:
-            pass
-        elif name == "it":  # cmemu: folded onto a narrow instruction before it
-            return int(previous.size == 4 or previous.access is not None or SP in previous.results)
-        elif name == "nop" and previous.access and previous.access.single:  # jnk0le
-            return int(not previous.access.loads and previous.access.index is None)
-        return 2 if name in ("mla", "mls") and not self._m4 else _SYSTEM.get(name, 1)
+            return 3 if name in FLOAT_ACCUMULATE else 1 + (name == "vmov" and len(instruction.results) == 2)
+        return 2 if name in ("mla", "mls") and not self._core.is_m4 else _SYSTEM.get(name, 1)
 
-    def _access_cycles(self, previous: Instruction | None, instruction: Instruction) -> int:
-        """TRM 3.3.2, as corrected by cmemu and jnk0le."""
-        access = instruction.access
-        assert access is not None
-        buffered = access.single and not access.loads and access.index is None
-        cost = 1 if buffered else 1 + access.words
-        if previous is None or previous.is_branch:
-            return cost
-        before = previous.access
-        depends = bool(access.address_registers.intersection(previous.results))
+    def _gap(self, last: Instruction | None, instruction: Instruction) -> int:
+        """The cycles between two neighbours; -1 if they overlap. TRM 3.3.2, as corrected by cmemu and jnk0le."""
+        if last is None or last.is_branch:
+            return 0
+        if _float_stall(last, instruction):
+            return 1
+        before, access = last.access, instruction.access
+        if access is None:
+            if instruction.name == "b" and instruction.condition is not None:
+                return int(last.name == "mul" and last.sets_flags)
+            return -int(instruction.name == "nop" and before is not None and before.single and not _is_buffered(before))
+        depends = not access.address_registers.isdisjoint(last.results)
         if before is None:
-            return cost + depends
-        if before.single and not before.loads and before.index is None:
-            return cost + access.loads  # the buffered store still holds the bus
-        if not (before.single and before.loads and access.single) or previous.in_it or instruction.in_it:
-            return cost
-        moved_base = before.step and before.base in access.address_registers
-        other_memory = (before.base == PC) != (access.base == PC)  # all but literals are taken to be in SRAM
-        return cost if depends or moved_base or other_memory or (access.step and not self._m4) else cost - 1
+            return int(depends)
+        moved_base = bool(before.step) and before.base in access.address_registers
+        other_memory = before.in_flash != access.in_flash
+        if _is_buffered(before):
+            return int(moved_base or access.loads)  # the store still holds the bus
+        pair = before.single and before.loads and access.single and not instruction.is_branch
+        if not pair or last.condition != instruction.condition:
+            return 0
+        return 0 if depends or moved_base or other_memory or (access.step and not self._core.is_m4) else -1
 
 
-def _float_stall(previous: Instruction | None, instruction: Instruction) -> int:
+def _is_forwarded(last: Instruction | None, instruction: Instruction) -> bool:
+    """cmemu: whether it is a branch whose target is known in decode. LR is not if it has just been written."""
+    if instruction.is_branch and instruction.name in ("bx", "blx", "mov") and instruction.sources == (LR,):
+        return last is None or not (LR in last.results or (last.access and last.access.step and last.access.base == LR))
+    return instruction.name in ("b", "bl")
+
+
+def _is_buffered(access: Access) -> bool:
+    """A store with an immediate offset ends in the write buffer, while the next instruction runs."""
+    return access.single and not access.loads and access.index is None
+
+
+def _float_stall(last: Instruction, instruction: Instruction) -> bool:
     """An addend is read a cycle late. It is the result register, so it is not among the sources."""
-    late = previous is not None and previous.name in _FLOAT_LATE_RESULT
-    return int(late and previous is not None and not set(previous.results).isdisjoint(instruction.sources))
+    return last.name in _FLOAT_LATE_RESULT and not set(last.results).isdisjoint(instruction.sources)
 
 
 def operand_cycles(rule: int, first: int, second: int) -> int:

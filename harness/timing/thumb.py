@@ -22,9 +22,13 @@ _REGISTERS: dict[int, tuple[int, ...]] = {
     **{getattr(arm, f"ARM_REG_D{n}"): (S0 + 2 * n, S0 + 2 * n + 1) for n in range(32)},
 }
 
-_BRANCHES = {"b", "bl", "bx", "blx", "cbz", "cbnz", "tbb", "tbh"}
+FLOAT_ACCUMULATE = {"vmla", "vmls", "vnmla", "vnmls", "vfma", "vfms", "vfnma", "vfnms"}
+FLOAT_SLOW = {"vdiv", "vsqrt"}
+
+_BRANCHES = {"b", "bl", "bx", "blx", "bxns", "blxns", "cbz", "cbnz", "tbb", "tbh"}
 _NO_RESULT = _BRANCHES | {"cmp", "cmn", "tst", "teq", "msr", "vcmp", "vcmpe", "vmsr"}
 _TWO_RESULTS = ("umull", "smull", "umlal", "smlal", "smlsld", "umaal")
+_IN_PLACE = {"add", "sub", "adc", "sbc", "and", "orr", "eor", "bic", "lsl", "lsr", "asr", "ror"}
 _LISTS = ("ldm", "stm", "push", "pop", "vldm", "vstm", "vpush", "vpop")
 
 
@@ -49,6 +53,7 @@ class Access:
     nbytes: int
     single: bool  # one core register; otherwise the address must be a multiple of 4
     step: int  # added to the base afterwards
+    in_flash: bool = False  # as decoded, only a literal is; the emulator finds out about the rest
 
     @property
     def address_registers(self) -> set[int]:
@@ -72,6 +77,7 @@ class Instruction:
     immediate: int | None = None
     shift: int | None = 0  # the left shift of the last source; None for any other kind of shift
     access: Access | None = None
+    sets_flags: bool = False
 
     @property
     def end(self) -> int:
@@ -126,14 +132,14 @@ def _describe(raw: Any, in_it: bool) -> Instruction:
         step = (-nbytes if down else nbytes) if raw.writeback or name.endswith(("push", "pop")) else 0
         access = Access("ldm" in name or "pop" in name, base, None, 0, -nbytes if down else 0, nbytes, False, step)
         outputs = len(named) if access.loads else 0
-    elif memory is not None and name.startswith(("ldr", "str", "vldr", "vstr")):
-        loads, exclusive = "ldr" in name, name.startswith("strex")
+    elif memory is not None and name.startswith(("ldr", "str", "vldr", "vstr", "lda", "stl")):
+        loads, exclusive = "ld" in name, name.startswith(("strex", "stlex"))
         size = name.removesuffix("t")[-1]
         nbytes = {"b": 1, "h": 2}.get(size) or 4 * sum(map(len, named[exclusive:]))
         step = (memory.disp if immediate is None else immediate) if raw.writeback else 0
         single = nbytes <= 4 and not name.startswith("v")
         base, index = _CORE_REGISTERS[memory.base], _CORE_REGISTERS.get(memory.index)
-        access = Access(loads, base, index, shift or 0, memory.disp, nbytes, single, step)
+        access = Access(loads, base, index, shift or 0, memory.disp, nbytes, single, step, base == PC)
         outputs = len(named) if loads else int(exclusive)
     elif name == "vmov" and len(named) > 2:  # two core registers, to or from a double or two singles
         outputs = 1 if len(named[0]) == 2 else 2
@@ -141,8 +147,10 @@ def _describe(raw: Any, in_it: bool) -> Instruction:
         outputs = 0 if name in _NO_RESULT else 2 if name.startswith(_TWO_RESULTS) else 1
 
     results, sources = sum(named[:outputs], ()), sum(named[outputs:], ())
-    if name in ("add", "sub", "lsl") and len(operands) == 2:
+    if name in _IN_PLACE and len(operands) == 2:
         sources = results + sources
     text = f"{raw.mnemonic} {raw.op_str}".strip()
     condition = raw.cc - arm.ARM_CC_EQ if conditional else None
-    return Instruction(raw.address, raw.size, name, text, in_it, condition, results, sources, immediate, shift, access)
+    flags = name in ("cmp", "cmn", "tst", "teq") or raw.mnemonic.startswith(f"{name}s")
+    operation = results, sources, immediate, shift, access, flags
+    return Instruction(raw.address, raw.size, name, text, in_it, condition, *operation)

@@ -1,0 +1,128 @@
+"""What an edge costs: the cycles that are fixed, and the probes that add the rest while it runs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from harness.emulator import wait_states
+from harness.emulator.memory import Memory
+from harness.emulator.probes import REGISTER_IDS, Probe, loads_by_pointer, read_probes, stepped_registers
+from harness.emulator.records import EXECUTE, WRITE, Check
+from harness.firmware.cores import Core
+from harness.timing import timing_for
+from harness.timing.model import Cost, divide_cost
+from harness.timing.thumb import Instruction
+
+Code = Sequence[Instruction]
+
+# For EQ, CS, MI, VS, HI, GE and GT, bit NZCV says whether it holds (DDI 0403E, A7.3). The odd ones are their opposites.
+_CONDITIONS = (0xF0F0, 0xCCCC, 0xFF00, 0xAAAA, 0x0C0C, 0xAA55, 0x0A05)
+
+# Finding out where a pointer points takes as long as running a short block, so it must be worth this many cycles.
+# A loop of one block finds out only once, and there any number will do.
+_WORTH_A_PROBE = 3
+
+
+@dataclass
+class Price:
+    charges: list[tuple[int, int]] = field(default_factory=list)  # an instruction's address, and fixed cycles
+    early: list[Probe] = field(default_factory=list)  # for the block's start
+    hooked: list[tuple[int, Probe]] = field(default_factory=list)  # for a code hook at an address
+    repeats: bool = False  # it goes round a loop, and data in flash adds what it added on the way in
+
+
+class Prices:
+    def __init__(self, core: Core, memory: Memory, machine: Any) -> None:
+        self._timing = timing_for(core)
+        self._memory = memory
+        self._flash = wait_states.new_state(core.flash, self._timing.queue_bytes) if core.flash.wait_states else None
+        machine["flash"] = 0 if self._flash is None else self._flash.ctypes.data
+
+    def literal(self, address: int) -> int | None:
+        """The word there, if it cannot change."""
+        return self._memory.read_word(address) if self._in_flash(address) else None
+
+    def of_edge(self, before: Code, block: Code, address: int) -> Price:
+        """The way from `before` to `block` at `address`. One is empty at a call's start, the other at its end."""
+        last = before[-1] if before and before[-1].is_branch else None
+        follows = bool(before) and address == before[-1].end
+        taken = last is not None and not (follows and (last.condition is not None or last.name.startswith("cb")))
+        if not (taken or follows):  # as into an interrupt handler
+            before = ()
+        price = Price()
+        if not (before or block):
+            return price
+
+        pointers = loads_by_pointer(block, self.literal) if self._timing.minds_where_data_lies else {}
+        for probe in [probe for probe in pointers if not probe.first]:  # constants need no probe
+            sites = pointers.pop(probe)
+            block = _reading_flash(block, sites) if self._in_flash(probe.offset) else block
+        refill, costs = self._timing.costs(before, block, taken)
+        if taken:
+            price.charges.append((before[-1].address, refill))
+        elif last and last.condition is not None and _target(last) == address:
+            # Taken or not, it arrives here. Only the flags can tell.
+            holds = _CONDITIONS[last.condition >> 1] ^ (0xFFFF if last.condition & 1 else 0)
+            more = self._total(before, block, True) - self._total(before, block, False)
+            price.early.append(Probe(Check.CONDITION_CYCLES, last.address, offset=more, value=holds))
+        for instruction, cost in zip(block, costs, strict=True):
+            self._add_instruction(price, instruction, cost)
+        if pointers:
+            self._add_pointers(price, before, block, taken, pointers)
+        if self._flash is not None and block:
+            self._add_wait_states(price, block, costs, taken or not follows)
+        return price
+
+    def _add_instruction(self, price: Price, instruction: Instruction, cost: Cost) -> None:
+        site = instruction.address
+        price.charges.append((site, cost.cycles))
+        if cost.if_executed:
+            price.hooked.append((site, Probe(Check.CYCLES, site, value=cost.if_executed)))
+        counted = self._timing.operand_cost(instruction)
+        if rule := counted or divide_cost(instruction):  # a divide is watched on every core, since it may trap
+            first, second = (REGISTER_IDS[register] for register in instruction.sources)
+            probe = Probe(Check.OPERAND_CYCLES, site, first, second, offset=counted is not None, value=rule)
+            price.hooked.append((site, probe))
+
+    def _add_pointers(self, price: Price, before: Code, block: Code, taken: bool, loads: dict[Probe, set[int]]) -> None:
+        """What the loads through each pointer add if it points into flash."""
+        loops = _target(block[-1]) == block[0].address
+        loops = loops and {probe.first for probe in loads} <= stepped_registers(block, self.literal)
+        price.repeats = loops and bool(before) and (before[0].address, len(before)) == (block[0].address, len(block))
+        if price.repeats:
+            return
+        plain = self._total(before, block, taken)
+        for probe, sites in loads.items():
+            more = self._total(before, _reading_flash(block, sites), taken) - plain
+            if more >= (1 if loops else _WORTH_A_PROBE):
+                price.early.append(probe._replace(value=more))
+
+    def _add_wait_states(self, price: Price, block: Code, costs: list[Cost], jumped: bool) -> None:
+        reads = read_probes(block, self.literal)
+        to_go = sum(cost.cycles for cost in costs)
+        for instruction, cost in zip(block, costs, strict=True):
+            site, size = instruction.address, instruction.size
+            if self._in_flash(site):
+                price.early.append(Probe(Check.FETCH, site, shift=size, offset=to_go - cost.wait, value=jumped))
+            if site in reads and reads[site][1]:
+                price.hooked.append((site, reads[site][0]))
+            elif site in reads:
+                price.early.append(reads[site][0])
+            to_go, jumped = to_go - cost.cycles, False
+
+    def _total(self, before: Code, block: Code, taken: bool) -> int:
+        refill, costs = self._timing.costs(before, block, taken)
+        return refill + sum(cost.cycles for cost in costs)
+
+    def _in_flash(self, address: int) -> bool:
+        return self._memory.permissions(address) & (EXECUTE | WRITE) == EXECUTE
+
+
+def _target(instruction: Instruction) -> int | None:
+    return (instruction.immediate or 0) & 0xFFFF_FFFF if instruction.name == "b" else None
+
+
+def _reading_flash(block: Code, sites: set[int]) -> Code:
+    return [
+        replace(i, access=replace(i.access, in_flash=True)) if i.access and i.address in sites else i for i in block
+    ]

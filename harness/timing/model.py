@@ -1,0 +1,37 @@
+"""What the model of a core must tell."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from harness.timing.thumb import Instruction, OperandCost
+
+
+class Cost(NamedTuple):
+    cycles: int  # a branch counts as not taken, and an instruction with an operand cost as 1
+    if_executed: int = 0  # more for an instruction in an IT block whose condition holds; the same on every edge
+    wait: int = 0  # how many of `cycles` pass before it starts; -1 if it overlaps the one before
+
+
+class Timing(Protocol):
+    """One core at zero wait states."""
+
+    queue_bytes: int  # how far past an instruction the core fetches while it works; 0 if it waits for every fetch
+    minds_where_data_lies: bool  # whether `Access.in_flash` changes any cost
+
+    def costs(self, before: Sequence[Instruction], block: Sequence[Instruction], taken: bool) -> tuple[int, list[Cost]]:
+        """What the branch that ends `before` adds if it is `taken`, and the cost of each instruction of `block`.
+
+        Both are straight-line code. `before` is empty at the start of a call, and `block` at its end.
+        """
+
+    def operand_cost(self, instruction: Instruction) -> OperandCost | None:
+        """The rule that adds cycles to the instruction according to its operands."""
+
+
+def cost_of(instruction: Instruction, wait: int, cycles: int) -> Cost:
+    """An instruction that starts `wait` cycles late and runs for `cycles`, or for one if IT skips it."""
+    return Cost(wait + 1, cycles - 1, wait) if instruction.in_it else Cost(wait + cycles, 0, wait)
+
+
+def divide_cost(instruction: Instruction) -> OperandCost | None:
+    return OperandCost[instruction.name.upper()] if instruction.name in ("udiv", "sdiv") else None
