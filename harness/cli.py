@@ -11,7 +11,7 @@ from harness.errors import HarnessError
 
 def main() -> int:
     parser = argparse.ArgumentParser(
-        prog="mcu-harness", description="Look into firmware, and look after the boards that it runs on."
+        prog="mcu-harness", description="Look into firmware, compare releases, and look after boards."
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     inspect = commands.add_parser("inspect", help="show an image's core, sizes and callable functions")
@@ -25,6 +25,11 @@ def main() -> int:
     )
     init.add_argument("function", metavar="FUNCTION")
     init.add_argument("--setup", action="append", default=[], metavar="FUNCTION", help="call this first; repeatable")
+    compare = commands.add_parser("compare", help="judge the results of a gated run against a baseline")
+    compare.set_defaults(run=_compare)
+    compare.add_argument("baseline", type=Path, metavar="BASELINE")
+    compare.add_argument("results", type=Path, metavar="RESULTS", help="from pytest --mcu-results")
+    compare.add_argument("--markdown", action="store_true", help="for a pull request")
     boards = commands.add_parser("boards", help="list serial ports, and ask the bench's boards whether they answer")
     boards.set_defaults(run=_boards)
     selftest = commands.add_parser("selftest", help="run the contract tests on a board or a new port")
@@ -58,6 +63,23 @@ def _init(arguments: argparse.Namespace) -> int:
 
     print(write_first_test(arguments.elf, arguments.function, arguments.setup))
     return 0
+
+
+def _compare(arguments: argparse.Namespace) -> int:
+    from harness.gate import record, summary
+    from harness.gate.verdict import has_other_inputs, judge
+
+    baseline, results = record.load(arguments.baseline, "baseline"), record.load(arguments.results, "results")
+    now = {entry.key: entry for entry in results.entries}
+    for old in baseline.entries:
+        if old.key in now and has_other_inputs(old, now[old.key]):
+            raise HarnessError(
+                f"the two files hold different inputs for {old.key}; "
+                f"make the second with pytest --mcu-baseline {arguments.baseline} --mcu-results FILE"
+            )
+    verdict = judge(baseline, results)
+    print("\n".join(summary.as_markdown(verdict) if arguments.markdown else summary.as_table(verdict)))
+    return int(bool(verdict.failures))
 
 
 def _boards(arguments: argparse.Namespace) -> int:

@@ -7,7 +7,7 @@ import os
 import random
 import sys
 from collections.abc import Callable, Generator, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -30,11 +30,19 @@ _LISTS = {
         "BOARD[@WHERE]",
         "a core or a board, at emulator (the default), virtual, qemu, simavr, bench or a serial port; repeatable",
     ),
+    "mcu_limit": ("METRIC=LIMIT", "how much worse than the baseline a release may be, such as cycles=5%%; repeatable"),
+}
+_FILES = {
+    "mcu_baseline": ("FILE", "fail if the firmware is worse than this baseline"),
+    "mcu_save_baseline": ("FILE", "record this release as a baseline, if the run passes"),
+    "mcu_results": ("FILE", "write what a gated run measured, pass or fail, for mcu-harness compare"),
+    "mcu_report": ("FILE", "write a report in HTML"),
 }
 _SINGLES = {
     "mcu_bench": ("FILE", "the bench file (default: bench.toml in the root directory)"),
     "mcu_seed": ("N", "the seed of every search (default: a new one for each run)"),
     "mcu_effort": ("FACTOR", "try this many times the usual number of inputs in every search (default: 1)"),
+    "mcu_coverage": ("FILE", "write which lines of the firmware ran in the emulator, as LCOV"),
 }
 _NEEDS = ("cycles", "instructions", "emulator")
 
@@ -45,6 +53,7 @@ class _Run:
     images: dict[str | None, Path]  # by board
     bench: Path
     untested: set[str]  # the images on the command line that no test has taken yet
+    problems: list[str] = field(default_factory=list)
 
     @functools.cached_property
     def connections(self) -> "Connections":
@@ -68,28 +77,35 @@ _OUTPUT = pytest.StashKey[Callable[[], str]]()
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("mcu-harness")
-    for name, (metavar, text) in {**_LISTS, **_SINGLES}.items():
+    for name, (metavar, text) in {**_LISTS, **_FILES, **_SINGLES}.items():
         action = "append" if name in _LISTS else "store"
         group.addoption("--" + name.replace("_", "-"), action=action, metavar=metavar, help=text)
         kind: Any = "linelist" if name in _LISTS else "string"
-        parser.addini(name, text, type=kind)
+        parser.addini(name, text.replace("%%", "%"), type=kind)
 
 
 def pytest_configure(config: pytest.Config) -> None:
     try:
         named = (platform_named(text, _folder(config, "mcu_target")) for text in _setting(config, "mcu_target"))
         platforms = list(dict.fromkeys(named))
-        bench = _folder(config, "mcu_bench") / (_setting(config, "mcu_bench") or "bench.toml")
+        bench = _path(config, "mcu_bench") or _folder(config, "mcu_bench") / "bench.toml"
         images = _images(config, platforms)
         typed = config.getoption("mcu_firmware") and not config.getoption("collectonly")
         config.stash[_RUN] = _Run(
             platforms, images, bench, set(map(os.path.realpath, images.values() if typed else ()))
         )
         seed, effort = _number(config, "mcu_seed", int, 0), _number(config, "mcu_effort", float, 0.001)
+        files = {name.removeprefix("mcu_"): path for name in _FILES if (path := _path(config, name))}
+        if files:
+            from harness.gate_plugin import Gate
+
+            limits = [*config.getini("mcu_limit"), *(config.getoption("mcu_limit") or ())]
+            config.pluginmanager.register(Gate(config, files, limits, platforms, config.stash[_RUN].untested))
     except HarnessError as error:
         raise pytest.UsageError(str(error)) from None
 
     config.addinivalue_line("markers", f"mcu_needs(*what): skip on a target that lacks any of {', '.join(_NEEDS)}")
+    config.addinivalue_line("markers", "mcu_limits(**limits): how much worse than the baseline this test may be")
     patch = pytest.MonkeyPatch()
     config.add_cleanup(patch.undo)
     worker = getattr(config, "workerinput", {})
@@ -123,6 +139,12 @@ def _folder(config: pytest.Config, name: str) -> Path:
     if config.getoption(name):
         return config.invocation_params.dir
     return config.inipath.parent if config.inipath else config.rootpath
+
+
+def _path(config: pytest.Config, name: str) -> Path | None:
+    if config.getoption(name) == "":  # as from an unset variable, which must not turn a gate off
+        raise HarnessError(f"--{name.replace('_', '-')} got an empty path; name a file")
+    return _folder(config, name) / os.path.expanduser(text) if (text := _setting(config, name)) else None
 
 
 def _images(config: pytest.Config, platforms: list[Platform]) -> dict[str | None, Path]:
@@ -211,7 +233,9 @@ def mcu_connect(
             _adapt_given(getattr(request.function, "__func__", request.function), targets, patch)
         yield connect
     for target in targets:
-        run.table.collect(target)
+        request.node.user_properties += run.table.collect(target)
+        if _setting(request.config, "mcu_coverage") and "emulator" in target.has and not target.closed:
+            run.table.cover(target)
     if hasattr(request.config, "workerinput") and platform.is_attached:
         run.connections.close(boards_only=True)  # other workers may be waiting for them
 
@@ -285,7 +309,7 @@ def pytest_runtest_makereport(call: pytest.CallInfo[None]) -> None:
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
     """Replay saved failures in the test's checks, and save one that fails the test. A caught one was expected."""
     outer, context.searches = context.saved, 0
-    context.saved = saved = SavedFailures(item.path, _name_on_any_target(item))
+    context.saved = saved = SavedFailures(item.path, name_on_any_target(item))
     try:
         return (yield)
     except CheckFailed as failure:
@@ -293,7 +317,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
             try:
                 saved.add(failure.saved_as, [array.tolist() for array in failure.case], str(failure).splitlines()[0])
                 failure.add_note(f"  saved:       in {saved.path.name}; commit that, and every run tries it first")
-            except OSError as error:
+            except (OSError, HarnessError) as error:
                 failure.add_note(f"  not saved:   {error}")
         raise
     finally:
@@ -302,7 +326,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
             item.add_report_section("call", "serial output", item.stash[_OUTPUT]())
 
 
-def _name_on_any_target(item: pytest.Item) -> str:
+def name_on_any_target(item: pytest.Item) -> str:
     name, _, parameters = item.nodeid.partition("::")[2].partition("[")
     board = item.callspec.params.get("board") if hasattr(item, "callspec") else None
     parameters = f"-{parameters[:-1]}-".replace(f"-{board}-", "-", board is not None)[1:-1]
@@ -314,9 +338,17 @@ def pytest_sessionfinish(session: pytest.Session) -> None:
     if run.has_made("connections"):
         run.connections.close()
     if hasattr(session.config, "workeroutput"):
-        dumped = run.table.dump() if run.has_made("table") else []
+        dumped = run.table.dump() if run.has_made("table") else None
         session.config.workeroutput["mcu_harness"] = dumped, context.seed_used, run.untested
-    elif run.untested and session.exitstatus == pytest.ExitCode.OK:
+        return
+    for image in sorted(run.untested):
+        run.problems.append(f"no test took {image} from --mcu-firmware; does a `firmware` fixture override it?")
+    if (path := _path(session.config, "mcu_coverage")) and not session.config.getoption("collectonly"):
+        try:
+            run.table.write_coverage(path)
+        except HarnessError as error:
+            run.problems.append(str(error))
+    if run.problems and session.exitstatus == pytest.ExitCode.OK:
         session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
 
@@ -328,7 +360,7 @@ def pytest_configure_node(node: Any) -> None:
 @pytest.hookimpl(optionalhook=True)
 def pytest_testnodedown(node: Any) -> None:
     run = node.config.stash[_RUN]
-    dumped, seed_used, untested = getattr(node, "workeroutput", {}).get("mcu_harness", ([], False, run.untested))
+    dumped, seed_used, untested = getattr(node, "workeroutput", {}).get("mcu_harness", (None, False, run.untested))
     context.seed_used |= seed_used
     run.untested &= untested
     if dumped:
@@ -338,8 +370,7 @@ def pytest_testnodedown(node: Any) -> None:
 def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:
     run = config.stash[_RUN]
     lines = run.table.lines() if run.has_made("table") else []
-    for image in sorted(run.untested):
-        lines.append(f"FAILED: no test took {image} from --mcu-firmware; does a `firmware` fixture override it?")
+    lines += [f"FAILED: {problem}" for problem in run.problems]
     if context.seed_used:
         lines.append(f"Repeat these searches with --mcu-seed={context.seed}.")
     if lines:

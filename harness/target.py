@@ -1,10 +1,13 @@
 """The interface that every target has. A target supplies its abstract methods; the rest is written once."""
 
+import os
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, Self
+from pathlib import Path
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -18,6 +21,7 @@ from harness.errors import Fault, HarnessError
 from harness.firmware.image import Image
 from harness.firmware.symbols import Symbol
 from harness.firmware.types import VOID, CType
+from harness.profile import Coverage, Profile, write_lcov
 from harness.results import Call, Results, Tally
 
 
@@ -69,6 +73,13 @@ class Device:
         """The numbers in the code that has run since `forget_branches`, which inputs may be compared with."""
         return set()
 
+    def profile(self) -> AbstractContextManager[Profile]:
+        """Find where the cycles go of all that runs inside the with block."""
+        raise self._needs_emulator("profile")
+
+    def _needs_emulator(self, method: str) -> HarnessError:
+        return HarnessError(f"{method}() needs the emulator, not {self.name}; mark the test mcu_needs('emulator')")
+
     def __str__(self) -> str:
         return f"{self.firmware} on {self.name}"
 
@@ -82,6 +93,7 @@ class Target(Device, ABC):
     def __init__(self, image: Image, name: str, cycle_source: str, has: set[str], costs: Costs) -> None:
         super().__init__(image.name, name, cycle_source, has, costs)
         self.image = image
+        self.core: str | None = None
         self.closed = False
         self._lock = threading.RLock()  # two threads in one Unicorn engine hang or crash it
         self._identity = object()  # not self, as a cycle would keep an engine alive
@@ -170,8 +182,23 @@ class Target(Device, ABC):
         """What the firmware has printed since this was last called."""
         return ""
 
+    def coverage(self) -> Coverage:
+        """How often each source line has run since the target was opened, by path and line."""
+        raise self._needs_emulator("coverage")
+
+    def save_coverage(self, path: str | os.PathLike[str]) -> None:
+        """Write that as LCOV."""
+        write_lcov(Path(path), self.coverage())
+
     def close(self) -> None:
-        self.closed = True
+        with self._lock:
+            if not self.closed:
+                try:
+                    if Model.watcher:
+                        Model.watcher.closing(self)
+                finally:
+                    self.closed = True
+                    self._release()
 
     def __enter__(self) -> Self:
         return self
@@ -192,9 +219,6 @@ class Target(Device, ABC):
         """What stands in for parts of the firmware or its chip."""
         return []
 
-    def _needs_emulator(self, method: str) -> HarnessError:
-        return HarnessError(f"{method}() needs the emulator, not {self.name}; mark the test mcu_needs('emulator')")
-
     def _check_open(self) -> None:
         if self.closed:
             raise HarnessError(f"{self!r} is closed; use it and its models inside the with block")
@@ -214,6 +238,9 @@ class Target(Device, ABC):
     def _write(self, address: int, data: bytes) -> None: ...
 
     @abstractmethod
+    def _release(self) -> None: ...
+
+    @abstractmethod
     def _save(self) -> object: ...
 
     @abstractmethod
@@ -222,6 +249,8 @@ class Target(Device, ABC):
 
 class Model(ABC):
     """Something that makes predictions, with its inputs and outputs described."""
+
+    watcher: ClassVar[Any] = None  # the gate's recorder of the running test
 
     def __init__(self, target: Device, name: str, inputs: dict[str, Input], outputs: dict[str, Output]) -> None:
         self.target = target
@@ -268,6 +297,8 @@ class Model(ABC):
                 fault.args = (f"{fault}, at row {fault.row:,} of the batch",)
             raise
         self.target.tally(self.name).add(results)
+        if Model.watcher:
+            Model.watcher.ran(self, batches, results, stream)
         return results
 
     @abstractmethod

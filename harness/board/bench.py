@@ -13,9 +13,10 @@ from pathlib import Path
 import filelock
 from serial.tools import list_ports
 
-from harness.board.port import Port, PortLost, as_text
+from harness.board.port import Port, PortLost
 from harness.errors import HarnessError
 from harness.firmware.boards import check_table, read_toml
+from harness.target import as_text
 
 _COMMAND_SECONDS = 300
 _RETURN_SECONDS = 10  # for a port to come back after a command

@@ -10,7 +10,7 @@ import numpy as np
 from harness.board.job import Job, Span, make_job
 from harness.board.link import Status
 from harness.board.places import WAIT_SECONDS, open_port, platform_at
-from harness.board.port import LATENCY_SECONDS, as_text
+from harness.board.port import LATENCY_SECONDS
 from harness.board.session import Crashed, Session
 from harness.calling.plan import Plan, Role
 from harness.calling.values import Array, is_finite
@@ -18,7 +18,7 @@ from harness.errors import Fault, HarnessError
 from harness.firmware.boards import Platform
 from harness.firmware.image import AVR_RAM, Image, Section
 from harness.firmware.symbols import Symbol
-from harness.target import Costs, Setup, Target
+from harness.target import Costs, Setup, Target, as_text
 
 _FRAME_CYCLES = 4_000_000  # of predictions in one frame, so that a frame ends well within the timeout
 _OWN_PREFIXES = ("mcu_agent_", "mcu_port_")
@@ -86,11 +86,8 @@ class Board(Target):
         self._port.output.clear()
         return text
 
-    def close(self) -> None:
-        with self._lock:
-            if not self.closed:
-                super().close()
-                self._port.close()
+    def _release(self) -> None:
+        self._port.close()
 
     def _save(self) -> _State:
         return self._present

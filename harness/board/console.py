@@ -6,10 +6,11 @@ import threading
 from typing import Self
 
 from harness.board.places import WAIT_SECONDS, open_port, platform_at
-from harness.board.port import PortLost, as_text
+from harness.board.port import PortLost
 from harness.errors import HarnessError
 from harness.firmware.boards import Platform
 from harness.firmware.image import Image
+from harness.target import as_text
 
 _MOST_BYTES = 16 << 20
 

@@ -105,9 +105,3 @@ class Port(ABC):
             raise PortLost(
                 f"{verb} {self.name}: {error}; check that the board is plugged in and that no other program has it open"
             ) from None
-
-
-def as_text(data: bytes | bytearray) -> str:
-    """A device's output, with nothing in it that a terminal would act on."""
-    text = data.decode(errors="replace").replace("\r\n", "\n")
-    return "".join(c if c.isprintable() or c in "\n\t" else c.encode("unicode_escape").decode() for c in text)

@@ -9,11 +9,12 @@ import numpy as np
 from harness.board.bench import BenchBoard, claim
 from harness.board.job import Kind, Span, Step, Workspace
 from harness.board.link import Agent, Link, Reply, Silent, Status
-from harness.board.port import Port, PortLost, as_text
+from harness.board.port import Port, PortLost
 from harness.calling.values import Array
 from harness.errors import HarnessError
 from harness.firmware.boards import platform_named
 from harness.firmware.image import AVR_RAM, Image
+from harness.target import as_text
 
 _PIECE_BYTES = 1 << 14  # per checksum, so that each takes well under a second and fits an AVR's word
 _MOST_PAINT_BYTES = 64 << 10

@@ -15,10 +15,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from harness.board.port import Port, PortLost, as_text
+from harness.board.port import Port, PortLost
 from harness.errors import HarnessError
 from harness.firmware.boards import Platform, core_at
 from harness.firmware.image import Image
+from harness.target import as_text
 
 _PR_SET_PDEATHSIG = 1
 

@@ -102,7 +102,7 @@ class _Agreement:
         beyond: Array = error > allowed
         failed = beyond.any(0) | ~finite
 
-        ours = changed = None
+        ours = theirs = changed = None
         if self.decision:
             ours, theirs = decide(self.decision, [r.astype(np.float64) for r in reals]), decide(self.decision, expected)
             changed = changed_decisions(self.decision, ours, theirs, expected, self.margin)
@@ -129,6 +129,7 @@ class _Agreement:
                 where = f" at element {index}" if len(errors) > 1 else ""
                 return f"{name} is off by {errors[index]:.7g}{where}; {limits[index]:.7g} is allowed", lines
             assert ours is not None
+            assert theirs is not None
             many = f"; over {self.max_changed:,} decisions changed" if self.max_changed else ""
             return f"{name} decides {show(ours[row])}, its reference {show(theirs[row])}{many}", lines
 
@@ -141,7 +142,8 @@ class _Agreement:
             return [(error - np.where(np.isinf(allowed), 0, allowed)).max(0), values, -values]
 
         errors = np.where(finite, worst, np.inf) if self.atols else None
-        return Verdict(results, failed, explain, goals, lambda: [_by_element(expected[-1:])[0]], errors, changed, ours)
+        figures = errors, changed, ours, theirs, (reals[-1], expected[-1])
+        return Verdict(results, failed, explain, goals, lambda: [_by_element(expected[-1:])[0]], *figures)
 
 
 def _difference(real: Array, expected: Array) -> Array:

@@ -1,6 +1,7 @@
 """Does every prediction finish in time, and within its stack?"""
 
 import math
+from collections import Counter
 from fractions import Fraction
 from typing import Any
 
@@ -13,6 +14,8 @@ from harness.checks.trial import Batch, Lines, Summary, Verdict, check_model
 from harness.errors import HarnessError
 from harness.results import Results
 from harness.target import Model
+
+_TOP = 5  # functions
 
 
 def assert_budget(
@@ -63,6 +66,7 @@ class _Budget:
         self._cycles = limits.get("cycles", math.inf)
         if "seconds" in limits:  # in decimal, or 0.29 s at 100 Hz would come to 28 cycles
             self._cycles = min(self._cycles, int(Fraction(str(limits["seconds"])) * Fraction(str(self._clock_hz))))
+        self.budget_cycles = self._cycles if self._cycles < math.inf else None
         check = "assert_budget" if limits else "find_slowest"
         self.call = f"harness.{check}(model" + "".join(f", {name}={value}" for name, value in limits.items())
 
@@ -83,6 +87,8 @@ class _Budget:
                 (str(self._model.target.unit), f"{cycles:,}; cycles are {results.cycle_source}"),
                 ("stack", f"{depth:,} bytes"),
             ]
+            if late[row] and "emulator" in self._model.target.has:
+                lines += self._top_functions(batch, row)
             return f"{self._model.name} {'; it '.join(excess)}", lines
 
         def nearness() -> list[Array]:
@@ -91,6 +97,17 @@ class _Budget:
             return [results.counts / (self._cycles + 1) + results.stack_depths / (self._stack_bytes + 1)]
 
         return Verdict(results, late | deep, explain, nearness)
+
+    def _top_functions(self, batch: Batch, row: int) -> Lines:
+        """Of a stream's row, they are those of the stream up to it, less those of the stream before it."""
+        own: Counter[str] = Counter()
+        for end, sign in [(row + 1, 1), *[(row, -1)] * (self._stream and row > 0)]:
+            rows = tuple(array[0 if self._stream else row : end] for array in batch)
+            with self._model.target.profile() as profile:
+                self._model.stream(*rows)
+            own.update({name: sign * cycles for name, (cycles, _) in profile.functions.items()})
+        top = [f"{cycles:,} ({cycles / own.total():.0%}) in {name}" for name, cycles in (+own).most_common(_TOP)]
+        return [("spent" * (number == 0), text) for number, text in enumerate(top)]
 
     def _first_deep(self, batch: Batch, suspects: Array) -> Array:
         """A board paints its stack once for many rows, so they must be told apart one by one."""

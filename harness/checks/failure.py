@@ -47,7 +47,7 @@ def report(trial: Trial, case: Batch, found: str, again: str, notes: Iterable[st
         ("found", f"{found}; confirmed"),
         ("reproduce", f"{trial.rule.call}, {again}{', stream=True' if trial.stream else ''})"),
     ]
-    error.args = ("\n".join([headline, *(f"  {label + ':':<12} {text}" for label, text in lines)]),)
+    error.args = ("\n".join([headline, *(f"  {label + ':' * bool(label):<12} {text}" for label, text in lines)]),)
     error.input = trial.as_input(case)
     error.case = case
     return error

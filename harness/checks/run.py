@@ -1,5 +1,6 @@
 """Run a check on the inputs that the user asked for."""
 
+import contextlib
 import datetime
 import numbers
 import os
@@ -30,6 +31,8 @@ _STREAM_LENGTHS = (64, 4096)  # short ones to climb on, and long ones for sums t
 def run_check(
     model: Model,
     rule: Rule,
+    conclude: Callable[[], None] | None = None,
+    /,
     *,
     inputs: Any = None,
     stream: bool = False,
@@ -44,7 +47,8 @@ def run_check(
         raise HarnessError(f"effort must be a positive number, got {effort!r}")
     trial = Trial(model, rule, stream)
     everything = isinstance(inputs, str) and inputs == "all"
-    with _progress_bar(model) as trial.progress:
+    watched = context.watcher.checking(trial, inputs is None) if context.watcher else contextlib.nullcontext()
+    with watched as earlier_seed, _progress_bar(model) as trial.progress:
         if inputs is None or everything or is_strategy(inputs):
             name = f"{rule.name} of {model.name}{' as a stream' * stream}"
             key = context.saved.next_check(name) if context.saved else None
@@ -53,14 +57,16 @@ def run_check(
                 if everything:
                     _sweep(trial)
                 else:
-                    _explore(trial, inputs, seed, examples, effort * context.effort)
+                    _explore(trial, inputs, earlier_seed if seed is None else seed, examples, effort * context.effort)
             except CheckFailed as failure:
                 failure.saved_as = key
                 raise
         else:
             _replay(trial, given_batch(model, inputs))
-    if not trial.summary.inputs_tried:
-        raise HarnessError(f"the check of {model.name} saw no input; give it at least one")
+        if not trial.summary.inputs_tried:
+            raise HarnessError(f"the check of {model.name} saw no input; give it at least one")
+        if conclude:
+            conclude()
     return trial.summary
 
 

@@ -1,14 +1,12 @@
 """Failing inputs, kept in a JSON file beside the test module and replayed before any search."""
 
-import hashlib
 import json
-import os
-import tempfile
 from collections import Counter
 from pathlib import Path
 from typing import Any
 
 from harness.errors import HarnessError
+from harness.files import lock_for, write_whole
 
 VERSION = 1
 _FIELDS = {"test": str, "check": str, "inputs": list, "reason": str}
@@ -33,21 +31,13 @@ class SavedFailures:
         return [entry["inputs"] for entry in self._read() if (entry["test"], entry["check"]) == (self._test, check)]
 
     def add(self, check: str, inputs: list[Any], reason: str) -> None:
-        from filelock import FileLock
-
-        name = hashlib.sha256(os.fsencode(self.path)).hexdigest()[:20]
-        with FileLock(Path(tempfile.gettempdir(), f"mcu-harness-{name}.lock"), mode=0o666):
+        with lock_for(self.path):
             if json.dumps(inputs) in map(json.dumps, self.inputs_of(check)):  # as text, since NaN differs from itself
                 return
             entries = [*self._read(), {"test": self._test, "check": check, "reason": reason, "inputs": inputs}]
             entries.sort(key=lambda entry: (entry["test"], entry["check"]))
             lines = ",\n".join(f"  {json.dumps(entry)}" for entry in entries)
-            draft = self.path.with_name(f".{self.path.name}.new")
-            with draft.open("w") as file:
-                file.write(f'{{"version": {VERSION}, "failures": [\n{lines}\n]}}\n')
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(self.path)
+            write_whole(self.path, f'{{"version": {VERSION}, "failures": [\n{lines}\n]}}\n')
 
     def _read(self) -> list[dict[str, Any]]:
         try:

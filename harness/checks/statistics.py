@@ -99,16 +99,19 @@ def assert_statistics(
             raise HarnessError(f"labels must be {len(data[0]):,} class numbers from 0 to {classes - 1}, one per input")
 
     tally = _Tally(model, reference, margin, classifies)
-    summary = run_check(model, tally, inputs=data if len(data) > 1 else data[0], stream=stream)
-    statistics = tally.statistics(summary.inputs_tried, labels)
-    if broken := _broken_limits(statistics, limits):
-        row = tally.worst_row()
-        error = CheckFailed(
-            f"{model.name}: {'; '.join(broken)}\n  over {statistics}\n  row {row:,} is the worst, in {model.target}"
-        )
-        error.input = tuple(array[row] for array in data) if len(data) > 1 else data[0][row]
-        raise error
-    return statistics
+
+    def hold_to_limits() -> None:
+        statistics = tally.statistics(len(data[0]), labels)
+        if broken := _broken_limits(statistics, limits):
+            row = tally.worst_row()
+            error = CheckFailed(
+                f"{model.name}: {'; '.join(broken)}\n  over {statistics}\n  row {row:,} is the worst, in {model.target}"
+            )
+            error.input = tuple(array[row] for array in data) if len(data) > 1 else data[0][row]
+            raise error
+
+    run_check(model, tally, hold_to_limits, inputs=data if len(data) > 1 else data[0], stream=stream)
+    return tally.statistics(len(data[0]), labels)
 
 
 def _broken_limits(statistics: Statistics, limits: dict[str, float]) -> list[str]:
@@ -158,17 +161,22 @@ class _Tally:
             spec.real(raw).reshape(rows, -1) for spec, raw in zip(self._model.outputs, results.outputs, strict=True)
         ]
         finite = np.all([np.isfinite(array).all(1) for array in ours + theirs], axis=0)
+        chosen, right = _top(ours[-1]), _top(theirs[-1])
         if counts and finite.all():
             for sums, a, b in zip(self._sums, ours, theirs, strict=True):
                 sums += np.array([np.vdot(a - b, a - b), np.vdot(a, a), np.vdot(b, b), np.vdot(a, b)])
-            chosen, right = _top(ours[-1]), _top(theirs[-1])
             changed = changed_decisions(_top, chosen, right, theirs[-1:], self._margin * self._classifies)
             self._rows.append([((ours[-1] - theirs[-1]) ** 2).sum(1), chosen, right, changed])
 
         def explain(row: int) -> tuple[str, Lines]:
             return f"{self._model.name} or its reference gives NaN or infinity, which agrees with nothing", []
 
-        return Verdict(results, ~finite, explain, list)
+        with np.errstate(all="ignore"):
+            errors = np.where(finite, abs(ours[-1] - theirs[-1]).max(1), np.inf)
+        verdict = Verdict(results, ~finite, explain, list, errors=errors, compared=(ours[-1], theirs[-1]))
+        if self._classifies:
+            verdict.decisions, verdict.right = chosen, right
+        return verdict
 
     def statistics(self, rows: int, labels: Array | None) -> Statistics:
         layers = {}

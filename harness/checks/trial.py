@@ -42,6 +42,8 @@ class Verdict:
     errors: Array | None = None
     changed: Array | None = None
     decisions: Array | None = None
+    right: Array | None = None  # the reference's decisions
+    compared: tuple[Array, Array] | None = None  # the last output of the firmware and of the reference
 
     def goals(self) -> Array:
         """What a search tries to raise."""
@@ -105,6 +107,7 @@ class Trial:
         self._row_seconds += 4 * self._costs.per_byte
         self.rows_run = 0
         self.progress: Any = None  # a bar
+        self.watcher: Callable[[Batch, Verdict], None] | None = None  # sees every batch that counts
 
     def run(self, batch: Batch, counts: bool = False) -> Verdict | Fault:
         try:
@@ -121,6 +124,8 @@ class Trial:
         if counts:
             self._count(batch, results, verdict)
             self.progress.update(len(batch[0]))
+            if self.watcher:
+                self.watcher(batch, verdict)
         return verdict
 
     def failures(self, batch: Batch, counts: bool = False) -> list[int]:

@@ -1,6 +1,6 @@
 """The table of edges that the meter reads: what each costs, and what to check on it."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -47,9 +47,12 @@ class Edges:
         self._machine = machine
         self.hooked: dict[int, dict[Check, Probe]] = defaultdict(dict)
         self.blocks: dict[int, Block] = {}
+        self._runs: Counter[tuple[int, ...]] = Counter()  # that the table no longer counts
+        self._allocate(1)
         self.clear()
 
     def clear(self) -> None:
+        self.forget_counts()
         # The last block's branch is still to be paid for. It stays, under a key that no block can have.
         last = self.blocks.get(int(self._machine["previous"]))
         self.blocks = {FORGOTTEN: last} if last else {}
@@ -62,7 +65,21 @@ class Edges:
         self._allocate(1 << 10)
 
     def forget_counts(self) -> None:
+        self._runs += self._counted()
         self._table["count"] = 0
+
+    def runs(self) -> Counter[int]:
+        """How often each instruction has been reached, by address."""
+        found: Counter[int] = Counter()
+        for block, count in (self._runs + self._counted()).items():
+            found.update(dict.fromkeys(block, count))
+        return found
+
+    def _counted(self) -> Counter[tuple[int, ...]]:
+        found: Counter[tuple[int, ...]] = Counter()
+        for key, count in self._table[self._table["count"] > 0][["block", "count"]].tolist():
+            found[tuple(instruction.address for instruction in self.blocks[key])] += count
+        return found
 
     def constants(self) -> set[int]:
         """The immediates and literals in the blocks that have been counted, as unsigned words."""

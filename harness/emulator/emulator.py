@@ -1,8 +1,9 @@
 """The emulator as a target: start-up, saved states and calls."""
 
+import contextlib
 import numbers
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -23,6 +24,7 @@ from harness.emulator.stubs import Stub
 from harness.errors import Fault, HarnessError
 from harness.firmware.boards import Platform, core_at, platform_named
 from harness.firmware.image import Function, Image
+from harness.profile import Coverage, Profile, line_coverage
 from harness.target import Costs, Setup, Target, as_text
 
 Regions = tuple[int, int] | Sequence[tuple[int, int]]
@@ -117,11 +119,26 @@ class Emulator(Target):
         self._check_open()
         return as_text(self._engine.output)
 
-    def close(self) -> None:
+    @contextlib.contextmanager
+    def profile(self) -> Iterator[Profile]:
+        profile = Profile(self.image, str(self.unit), self.cycle_source)
         with self._lock:
-            if not self.closed:
-                super().close()
-                del self._engine, self._programs, self._state, self._reset_point
+            self._check_idle()
+            engine = self._engine
+            before = engine.start_profile(self.image)
+        try:
+            yield profile
+        finally:
+            with self._lock:
+                profile.samples = engine.end_profile() - before
+
+    def coverage(self) -> Coverage:
+        with self._lock:
+            self._check_open()
+            return line_coverage(self.image, self._engine.edges.runs())
+
+    def _release(self) -> None:
+        del self._engine, self._programs, self._state, self._reset_point
 
     def forget_branches(self) -> None:
         with self._lock:

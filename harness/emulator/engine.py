@@ -2,6 +2,7 @@
 
 import ctypes
 import weakref
+from collections import Counter
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -22,6 +23,7 @@ from harness.emulator.records import MACHINE, MOVE, NOWHERE, PAGE, TAILS, Stop
 from harness.errors import HarnessError
 from harness.firmware.cores import Core
 from harness.firmware.image import Image
+from harness.profile import Stack
 
 _MODELS = {
     "cortex-m0": arm_const.UC_CPU_ARM_CORTEX_M0,
@@ -48,6 +50,10 @@ class Engine:
         self.edges = Edges(core, self.memory, self.machine)
         self._program: Program | None = None
         self._code_hooks: dict[int, ctypes.c_size_t] = {}
+        self._block_hook = ctypes.c_size_t()
+        self._meter: tuple[Any, int] = meter, self._data  # what counts, and the record that it is given
+        self._tracer: Any = None
+        self._profiles = 0  # that are open; a failed budget takes one inside the user's
         self._callbacks: dict[object, Any] = {}
         self._error: BaseException | None = None  # from one of them
 
@@ -67,7 +73,7 @@ class Engine:
         write = self._callback("write", Engine._reach)
         _check(uclib.uc_mmio_map(uc._uch, bus.DEVICES, PAGE, read, 0, write, 0))
         self._add_hook(unicorn.UC_HOOK_TLB_FILL, bus.on_page)
-        self._add_hook(unicorn.UC_HOOK_BLOCK, meter.on_block)
+        self._hook_blocks()
         self._add_hook(unicorn.UC_HOOK_INSN_INVALID, meter.on_invalid)
         uc.reg_write(arm_const.UC_ARM_REG_PC, self.memory.return_address | 1)
         self.scene = uc.context_save()
@@ -182,8 +188,7 @@ class Engine:
             try:
                 return 0 if engine._error else function(engine, first, second, third) or 0
             except BaseException as error:  # ctypes would print it and carry on
-                engine._error = error
-                engine.stop_here(-1)
+                engine._fail(error)
                 return 0
 
         self._callbacks[key] = pointer = _CALLBACK(guarded)
@@ -191,6 +196,40 @@ class Engine:
 
     def _flush_tlb(self) -> None:
         self.uc.ctl(unicorn.UC_CTL_TLB_FLUSH, unicorn.UC_CTL_IO_WRITE)
+
+    def start_profile(self, image: Image) -> Counter[tuple[Stack, int]]:
+        """Gives the samples so far, as does `end_profile`."""
+        from harness.emulator import tracer  # compiled hooks that most runs never need
+
+        if self._tracer is None:
+            self._tracer = tracer.Tracer(image, self.edges, self.machine, self.memory.return_address, self._fail)
+            self._switch_meter(tracer, self._tracer.address)
+        self._profiles += 1
+        return Counter(self._tracer.samples())
+
+    def end_profile(self) -> Counter[tuple[Stack, int]]:
+        samples, self._profiles = self._tracer.samples(), self._profiles - 1
+        if not self._profiles:
+            self._tracer.close()
+            self._tracer = None
+            self._switch_meter(meter, self._data)
+        return Counter(samples)
+
+    def _switch_meter(self, hooks: Any, data: int) -> None:
+        self._meter = hooks, data
+        for handle in (self._block_hook, *self._code_hooks.values()):
+            uclib.uc_hook_del(self.uc._uch, handle)
+        self._hook_blocks()
+        for address in self._code_hooks:
+            self._hook_instruction(address)
+        self.uc.ctl_flush_tb()
+
+    def _hook_blocks(self) -> None:
+        self._add_hook(unicorn.UC_HOOK_BLOCK, self._meter[0].on_block, self._block_hook, data=self._meter[1])
+
+    def _fail(self, error: BaseException) -> None:
+        self._error = error
+        self.stop_here(-1)
 
     def forget_program(self) -> None:
         """Lay out the next call's buffers afresh, with whole guards."""
@@ -231,13 +270,15 @@ class Engine:
 
     def _hook_instruction(self, address: int) -> None:
         self._code_hooks[address] = handle = ctypes.c_size_t()
-        self._add_hook(unicorn.UC_HOOK_CODE, meter.on_instruction, handle, address, address)
+        self._add_hook(unicorn.UC_HOOK_CODE, self._meter[0].on_instruction, handle, address, address, self._meter[1])
         self.uc.ctl_remove_cache(address, address + 2)  # a new hook misses code that is translated already
 
-    def _add_hook(self, kind: int, function: int, handle: Any = None, first: int = 1, last: int = 0) -> None:
+    def _add_hook(
+        self, kind: int, function: int, handle: Any = None, first: int = 1, last: int = 0, data: int = 0
+    ) -> None:
         # The binding's own hook_add takes only Python functions.
         handle = ctypes.c_size_t() if handle is None else handle
-        _check(uclib.uc_hook_add(self.uc._uch, ctypes.byref(handle), kind, function, self._data, first, last))
+        _check(uclib.uc_hook_add(self.uc._uch, ctypes.byref(handle), kind, function, data or self._data, first, last))
 
 
 def _address(array: Any) -> int:

@@ -72,19 +72,19 @@ class Action(enum.IntEnum):
     CHECK_GUARD = enum.auto()  # of the buffer at address `value`
 
 
-def _record(names: str) -> np.dtype[np.void]:
+def record(names: str) -> np.dtype[np.void]:
     # One type throughout, since Numba turns mixed signed and unsigned arithmetic into floating point.
     return np.dtype([(name, np.int64) for name in names.split()], align=True)
 
 
 # The way from one block into the next, each as address | size << 32. It costs the branch and the block entered.
 # `repeats` is -1 on a loop's way back if its FLASH_CYCLES probes would find what they found on the way in, else 0.
-EDGE = _record("previous block cycles instructions probes probes_end count repeats")
-PROBE = _record("check site first second shift offset value")  # `site` is the instruction that it speaks for
-MOVE = _record("action home value size")
+EDGE = record("previous block cycles instructions probes probes_end count repeats")
+PROBE = record("check site first second shift offset value")  # `site` is the instruction that it speaks for
+MOVE = record("action home value size")
 RESULT = np.dtype([("cycles", "i8"), ("instructions", "i8"), ("stack", "i4"), ("new_branches", "i4")], align=True)
 
-MACHINE = _record(
+MACHINE = record(
     "word address "  # scratch for register values, and the address of this record and so of that scratch
     "previous cycles instructions limit edges edge_mask flash_cycles "  # all that a plain block needs
     "pause_at max_cycles row_cycles entry_sp lowest_sp stack_floor yield_at new_branches "
@@ -97,7 +97,7 @@ MACHINE = _record(
     "flash"  # the address of a FLASH record, or 0 without wait states
 )
 
-FLASH = _record(
+FLASH = record(
     "wait_states line_bits prefetch cache_lines data_cache_lines queue_bytes "
     "line line_ahead flash_free "  # the line in the buffer, the one being prefetched, and when that read ends
     "next_word last_word bus_free "  # the words that the core may fetch, and when its last fetch ends

@@ -106,6 +106,17 @@ class Image:
         return max((end for end in ends if end < pointer), default=0)
 
     @cached_property
+    def flash_sha256(self) -> str:
+        return hashlib.sha256(b"".join(at.to_bytes(4, "little") + data for at, data in sorted(self.stored))).hexdigest()
+
+    @cached_property
+    def compiler(self) -> str:
+        with reading(self.path):
+            comment = self._elf.get_section_by_name(".comment")
+            texts = comment.data().decode(errors="replace").split("\0") if comment else []
+        return "; ".join(sorted({text.partition(" (http")[0] for text in texts if text})) or "an unknown compiler"
+
+    @cached_property
     def stack_reserved(self) -> int | None:
         """The bytes that the linker script sets aside for the stack, if it says so in one of the usual ways."""
         sizes = [self.address_of(name) for name in ("_Min_Stack_Size", "__stack_size__", "__STACK_SIZE", "STACK_SIZE")]

@@ -1,9 +1,12 @@
 """The table that closes a pytest run: one line per image, function and target."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import astuple, dataclass, replace
+from pathlib import Path
 from typing import Any
 
+from harness.profile import Coverage, add_coverage, write_lcov
 from harness.results import Tally
 from harness.target import Target
 
@@ -44,25 +47,42 @@ class _Subject:
 class Table:
     def __init__(self) -> None:
         self._tallies: dict[_Subject, Tally] = {}
+        self._latest: dict[object, Coverage] = {}  # of each emulator, which counts from when it was opened
 
-    def collect(self, target: Target) -> None:
-        """Move the target's figures here."""
-        image = target.image
+    def collect(self, target: Target) -> list[tuple[str, float]]:
+        """Move the target's figures here, and give them by name for JUnit."""
+        image, named = target.image, []
         for function, tally in target.tallies.items():
             facts = image.flash_bytes, image.ram_bytes, target.cycle_source, target.unit, "emulator" not in target.has
             self._add(_Subject(image.name, function, target.name, image.sha256, *facts), tally)
+            figures = {"inputs": tally.inputs_tried, f"max_{target.unit}": max(tally.histogram, default=0)}
+            sizes = {"stack_bytes": tally.stack_bytes, "flash_bytes": image.flash_bytes, "ram_bytes": image.ram_bytes}
+            errors = {} if tally.worst_error is None else {"worst_error": tally.worst_error}
+            named += [(f"mcu.{function}.{name}", value) for name, value in (figures | errors | sizes).items()]
         target.tallies.clear()
+        return named
 
-    def dump(self) -> list[Any]:
+    def cover(self, target: Target) -> None:
+        self._latest[target._identity] = target.coverage()
+
+    def write_coverage(self, path: Path) -> None:
+        write_lcov(path, self._all_coverage())
+
+    def dump(self) -> Any:
         """Plain values, which a pytest-xdist worker can send."""
-        return [
-            (astuple(s), dict(t.histogram), astuple(replace(t, histogram=Counter()))[1:])
-            for s, t in self._tallies.items()
-        ]
+        rest = {subject: astuple(replace(t, histogram=Counter()))[1:] for subject, t in self._tallies.items()}
+        return [(astuple(s), dict(t.histogram), rest[s]) for s, t in self._tallies.items()], self._all_coverage()
 
-    def load(self, dumped: list[Any]) -> None:
-        for subject, histogram, rest in dumped:
+    def load(self, dumped: Any) -> None:
+        for subject, histogram, rest in dumped[0]:
             self._add(_Subject(*subject), Tally(Counter(histogram), *rest))
+        self._latest[object()] = dumped[1]
+
+    def _all_coverage(self) -> Coverage:
+        total: Coverage = {}
+        for coverage in self._latest.values():
+            add_coverage(total, coverage)
+        return total
 
     def lines(self) -> list[str]:
         if not self._tallies:
@@ -76,9 +96,7 @@ class Table:
             counts = [f"{count:,}{'i' * (subject.unit == 'instructions')}" for count in tally.spread()]
             sizes = [f"{size:,}" for size in (tally.stack_bytes, subject.flash_bytes, subject.ram_bytes)]
             rows.append((subject.function, image, subject.target, f"{tally.inputs_tried:,}", error, *counts, *sizes))
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        aligns = "<<<" + ">" * (len(_HEADINGS) - 3)
-        lines = ["  ".join(f"{cell:{a}{w}}" for cell, a, w in zip(row, aligns, widths, strict=True)) for row in rows]
+        lines = aligned(rows, 3)
         notes = {subject.note() for subject in self._tallies}
         for subject, tally in sorted(self._tallies.items()):
             which = f"{subject.function} of {subject.image} on {subject.target}"
@@ -93,3 +111,14 @@ class Table:
     def _add(self, subject: _Subject, tally: Tally) -> None:
         if tally.inputs_tried:
             self._tallies.setdefault(subject, Tally()).merge(tally)
+
+
+def aligned(rows: Sequence[Sequence[str]], texts: int) -> list[str]:
+    """The first `texts` columns to the left, and the others to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        "  ".join(
+            cell.ljust(w) if n < texts else cell.rjust(w) for n, (cell, w) in enumerate(zip(row, widths, strict=True))
+        )
+        for row in rows
+    ]

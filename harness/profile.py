@@ -1,0 +1,113 @@
+"""Where cycles go, and which lines ran."""
+
+import json
+import os
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+
+from harness.errors import HarnessError
+from harness.files import write_whole
+from harness.firmware.image import Image
+
+Stack = tuple[str, ...]  # function names, outermost first
+Coverage = dict[str, dict[int, int]]  # runs, by path and line
+
+
+class Profile:
+    """The cycles of all that ran inside `with mcu.profile()`. It is filled in when the block ends."""
+
+    def __init__(self, image: Image, unit: str, cycle_source: str) -> None:
+        self.samples: Counter[tuple[Stack, int]] = Counter()  # by stack and instruction
+        self._image, self._unit, self._cycle_source = image, unit, cycle_source
+
+    @property
+    def cycles(self) -> int:
+        return self.samples.total()
+
+    @property
+    def functions(self) -> dict[str, tuple[int, int]]:
+        """Each function's own cycles, and those with what it calls. The largest of the first come first."""
+        own: Counter[str] = Counter()
+        total: Counter[str] = Counter()
+        for (stack, _), cycles in self.samples.items():
+            own[stack[-1]] += cycles
+            total.update(dict.fromkeys(stack, cycles))
+        return {name: (own[name], total[name]) for name in sorted(total, key=lambda name: (-own[name], name))}
+
+    @property
+    def lines(self) -> dict[str, int]:
+        """By `file:line`, largest first. Code without line information counts under its function's name."""
+        found: Counter[str] = Counter()
+        for (stack, address), cycles in self.samples.items():
+            found[str(self._image.lines.at(address) or stack[-1])] += cycles
+        return dict(found.most_common())
+
+    def table(self, rows: int = 10) -> str:
+        total, functions, lines = self._nonzero(), self.functions, self.lines
+        width = max(len(f"{total:,}"), 5)
+        return "\n".join(
+            [
+                f"{total:,} {self._unit}; cycles are {self._cycle_source}",
+                f"{'self':>{width + 8}}  {'total':>{width}}  function",
+                *(
+                    f"{own:>{width},} {own / total:7.1%}  {all_:>{width},}  {name}"
+                    for name, (own, all_) in list(functions.items())[:rows]
+                ),
+                f"{'self':>{width + 8}}  line",
+                *(f"{cycles:>{width},} {cycles / total:7.1%}  {line}" for line, cycles in list(lines.items())[:rows]),
+            ]
+        )
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write it in speedscope's format, with each source line as a frame below its function."""
+        total, frames = self._nonzero(), dict[str, int]()
+        weights: Counter[tuple[int, ...]] = Counter()
+        for (stack, address), cycles in sorted(self.samples.items()):
+            names = [*stack, *map(str, filter(None, [self._image.lines.at(address)]))]
+            weights[tuple(frames.setdefault(name, len(frames)) for name in names)] += cycles
+        profile = {"type": "sampled", "name": f"{self._unit} of {self._image.name}", "unit": "none"}
+        counts = {"startValue": 0, "endValue": total, "samples": list(weights), "weights": list(weights.values())}
+        document = {
+            "$schema": "https://www.speedscope.app/file-format-schema.json",
+            "shared": {"frames": [{"name": name} for name in frames]},
+            "profiles": [profile | counts],
+        }
+        write_whole(Path(path), json.dumps(document))
+
+    def __str__(self) -> str:
+        return self.table()
+
+    def _nonzero(self) -> int:
+        if not self.cycles:
+            raise HarnessError("the profile is empty; run something inside its with block, and read it after that")
+        return self.cycles
+
+
+def line_coverage(image: Image, runs: Mapping[int, int]) -> Coverage:
+    """From the runs of each instruction. A line has those of its busiest statement."""
+    found: Coverage = {}
+    for rows in image.lines.rows():
+        for address, _, line in rows:
+            if line:
+                lines = found.setdefault(line.path, {})
+                lines[line.number] = max(lines.get(line.number, 0), runs.get(address, 0))
+    return found
+
+
+def add_coverage(total: Coverage, more: Coverage) -> None:
+    for path, lines in more.items():
+        known = total.setdefault(path, {})
+        known |= {number: known.get(number, 0) + runs for number, runs in lines.items()}
+
+
+def write_lcov(path: Path, coverage: Coverage) -> None:
+    if not coverage:
+        raise HarnessError(
+            f"there is no coverage for {path}; it needs a test in the emulator, and firmware built with -g"
+        )
+    records = []
+    for source, lines in sorted(coverage.items()):
+        records += [f"SF:{source}", *(f"DA:{number},{runs}" for number, runs in sorted(lines.items()))]
+        records += [f"LF:{len(lines)}", f"LH:{sum(map(bool, lines.values()))}", "end_of_record"]
+    write_whole(path, "\n".join(records) + "\n")
