@@ -3,9 +3,11 @@
 import os
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from concurrent.futures import Executor
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -59,6 +61,7 @@ class Device:
         self.has = frozenset(has)  # of "cycles", "instructions" and "emulator"
         self.unit = next((unit for unit in ("cycles", "instructions") if unit in has), None)
         self.costs = costs
+        self.searching = False  # if so, `Results.new_branches` is kept, and for that one core runs all rows
         self.tallies: dict[str, Tally] = {}  # by function
 
     def tally(self, function: str) -> Tally:
@@ -78,7 +81,7 @@ class Device:
         raise self._needs_emulator("profile")
 
     def _needs_emulator(self, method: str) -> HarnessError:
-        return HarnessError(f"{method}() needs the emulator, not {self.name}; mark the test mcu_needs('emulator')")
+        return HarnessError(f"{method} needs the emulator, not {self.name}; mark the test mcu_needs('emulator')")
 
     def __str__(self) -> str:
         return f"{self.firmware} on {self.name}"
@@ -215,6 +218,10 @@ class Target(Device, ABC):
     def _expressions(self) -> Expressions:
         return Expressions(self.image, self._read)
 
+    def _submit(self, executor: Executor, plan: Plan, rows: Array, setup: Setup) -> Callable[[], Array | None]:
+        """Start rows elsewhere. The result waits for what `_run` would give, or for None if a row faulted."""
+        raise self._needs_emulator("executor=")
+
     def _assumptions(self) -> list[str]:
         """What stands in for parts of the firmware or its chip."""
         return []
@@ -267,6 +274,11 @@ class Model(ABC):
         """Like `run`, but each row starts from the state that the row before it left."""
         return self._checked(inputs, stream=True)
 
+    def submit(self, executor: Executor, *inputs: object) -> Callable[[], Results]:
+        """Start `run` in a worker. The function that this returns waits for its results."""
+        batches = self.batches(*inputs)
+        return partial(self._checked, batches, False, self._start(executor, batches))
+
     def batches(self, *inputs: object) -> tuple[Array, ...]:
         """The inputs as checked arrays of the declared types. Several may come as one tuple."""
         if len(self.inputs) > 1 and len(inputs) == 1 and isinstance(inputs[0], tuple):
@@ -286,12 +298,12 @@ class Model(ABC):
     def __repr__(self) -> str:
         return f"<model {self.name} in {self.target}>"
 
-    def _checked(self, inputs: tuple[object, ...], stream: bool) -> Results:
+    def _checked(self, inputs: tuple[object, ...], stream: bool, started: Any = None) -> Results:
         batches = self.batches(*inputs)
         if not len(batches[0]):
             raise HarnessError(f"{self.name} got no inputs; pass at least one row")
         try:
-            results = self._predict(batches, stream)
+            results = self._predict(batches, stream, started)
         except Fault as fault:
             if len(batches[0]) > 1:
                 fault.args = (f"{fault}, at row {fault.row:,} of the batch",)
@@ -301,8 +313,12 @@ class Model(ABC):
             Model.watcher.ran(self, batches, results, stream)
         return results
 
+    def _start(self, executor: Executor, batches: tuple[Array, ...]) -> Any:
+        raise self.target._needs_emulator("executor=")
+
     @abstractmethod
-    def _predict(self, batches: tuple[Array, ...], stream: bool) -> Results: ...
+    def _predict(self, batches: tuple[Array, ...], stream: bool, started: Any) -> Results:
+        """`started` is from `_start`, or None."""
 
 
 class _FunctionModel(Model):
@@ -324,19 +340,31 @@ class _FunctionModel(Model):
         }
         self._row = np.dtype(layout)
 
-    def _predict(self, batches: tuple[Array, ...], stream: bool) -> Results:
-        bound, target = self._bound, self.target
-        rows = np.zeros((len(batches[0]), len(bound.row)), np.uint8)
-        if bound.row.strip(b"\0"):
-            rows[:] = np.frombuffer(bound.row, np.uint8)
+    def _rows(self, batches: tuple[Array, ...]) -> Array:
+        template = self._bound.row
+        rows = np.zeros((len(batches[0]), len(template)), np.uint8)
+        if template.strip(b"\0"):
+            rows[:] = np.frombuffer(template, np.uint8)
         for name, batch in zip(self.input_names, batches, strict=True):
             rows.view(self._row)[:, 0][name] = batch
+        return rows
+
+    def _start(self, executor: Executor, batches: tuple[Array, ...]) -> Any:
+        with self.target._lock:
+            self.target._check_open()
+            return self.target._submit(executor, self._bound.plan, self._rows(batches), self._setup)
+
+    def _predict(self, batches: tuple[Array, ...], stream: bool, started: Any) -> Results:
+        bound, target = self._bound, self.target
         with target._lock:
             target._check_open()
-            records = target._run(bound.plan, rows, self._setup, stream=stream)
+            records = started() if started else None
+            if records is None:
+                records = target._run(bound.plan, self._rows(batches), self._setup, stream=stream)
             cycles, instructions, depths, new = (records[name].copy() for name in bound.plan.result.names or ())
             memory = target._memory_used(int(depths.max()))
-        values, outputs = _unpacked(bound, records, (len(rows),))
+        new *= target.searching
+        values, outputs = _unpacked(bound, records, (len(records),))
         arrays = list(self._outputs(values, outputs).values())
         return Results(arrays, values, *target._known(cycles, instructions), depths, new, target.cycle_source, *memory)
 

@@ -1,6 +1,7 @@
 """A TFLite Micro interpreter in the firmware, as a model."""
 
 from collections.abc import Iterable
+from concurrent.futures import Executor
 from typing import Any
 
 import numpy as np
@@ -57,8 +58,11 @@ class _Checked(Model):
         super().__init__(mcu, "Invoke", inputs, {f"output({i})": spec for i, spec in enumerate(model.outputs)})
         self._model, self.assumptions = model, model.assumptions
 
-    def _predict(self, batches: tuple[Array, ...], stream: bool) -> Results:
-        results = self._model._predict(batches, stream)
+    def _start(self, executor: Executor, batches: tuple[Array, ...]) -> Any:
+        return self._model._start(executor, batches)
+
+    def _predict(self, batches: tuple[Array, ...], stream: bool, started: Any) -> Results:
+        results = self._model._predict(batches, stream, started)
         if (failed := np.flatnonzero(results.values)).size:
             cause = f"Invoke returned the error status {results.values[failed[0]]}"
             fault = Fault(f"{cause}\n  in {self.target}")

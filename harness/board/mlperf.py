@@ -29,7 +29,7 @@ class MLPerfTiny(Model):
             device, named[1] if named else "model", {"input": input}, {"results": Output(np.float32, outputs)}
         )
 
-    def _predict(self, batches: tuple[Array, ...], stream: bool) -> Results:
+    def _predict(self, batches: tuple[Array, ...], stream: bool, started: None) -> Results:
         outputs = np.array([self._infer(row.tobytes()) for row in batches[0]], np.float32)
         nothing = np.zeros(len(outputs), np.int32)
         return Results([outputs], None, None, None, nothing, nothing, self.target.cycle_source)

@@ -37,7 +37,7 @@ def assert_agrees(
     `reference` takes one batch of raw values per Input and returns real values, one row per prediction; with `raw`,
     it returns raw ones. `decision` takes such values and returns one decision per row. A decision may differ where the
     reference is within `margin` of deciding so too, and up to `max_changed` others may. With no tolerance and no
-    decision, the outputs must be equal. The `options` are inputs, stream, seed, examples and effort.
+    decision, the outputs must be equal. The `options` are inputs, stream, seed, examples, effort and executor.
     """
     check_comparable(model, reference)
     atols = list(atol) if isinstance(atol, tuple | list) else [0 if atol is None else atol] * len(model.outputs)

@@ -5,7 +5,9 @@ import datetime
 import numbers
 import os
 import sys
+from collections import deque
 from collections.abc import Callable
+from concurrent.futures import Executor
 from typing import Any
 
 import numpy as np
@@ -19,12 +21,14 @@ from harness.checks.search import search
 from harness.checks.shrink import shrink
 from harness.checks.trial import Batch, Found, Rule, Summary, Trial
 from harness.errors import CheckFailed, HarnessError
+from harness.results import Results
 from harness.sensors.recordings import load
 from harness.target import Model
 
 _SEARCH_ROWS, _STRATEGY_EXAMPLES, _SEARCH_SECONDS = 1 << 19, 1000, 5  # at an effort of 1; the seconds are nominal
 _FEWEST_ROWS, _FEWEST_ON_A_LINE = 100, 10
 _MOST_SWEEP_SECONDS = 120  # on a serial line
+_MOST_TASKS = 64  # that an executor holds at once
 _STREAM_LENGTHS = (64, 4096)  # short ones to climb on, and long ones for sums that creep
 
 
@@ -39,6 +43,7 @@ def run_check(
     seed: int | None = None,
     examples: int | None = None,
     effort: float = 1,
+    executor: Executor | None = None,
 ) -> Summary:
     for name, value, least in (("seed", seed, 0), ("examples", examples, 1)):
         if value is not None and not (isinstance(value, numbers.Integral) and value >= least):
@@ -47,6 +52,13 @@ def run_check(
         raise HarnessError(f"effort must be a positive number, got {effort!r}")
     trial = Trial(model, rule, stream)
     everything = isinstance(inputs, str) and inputs == "all"
+    if executor is not None and not isinstance(executor, Executor):
+        raise HarnessError(
+            f"executor= takes a concurrent.futures.Executor, such as Dask's get_executor(); got {executor!r:.60}"
+        )
+    if executor is not None and (stream or inputs is None or is_strategy(inputs)):
+        raise HarnessError('in a stream or a search each step needs the last; give executor= a data set or "all"')
+    trial.executor = executor
     watched = context.watcher.checking(trial, inputs is None) if context.watcher else contextlib.nullcontext()
     with watched as earlier_seed, _progress_bar(model) as trial.progress:
         if inputs is None or everything or is_strategy(inputs):
@@ -194,10 +206,18 @@ def _replay(trial: Trial, given: Batch) -> None:
 
 def _scan(trial: Trial, total: int, make: Callable[[int, int], Batch]) -> tuple[Batch, list[int], int] | None:
     """Run `total` rows in chunks. Gives the first chunk with failures, its failing rows, and where it starts."""
-    start, trial.progress.total = 0, total
-    while start < total:
-        batch = make(start, total if trial.stream else min(start + trial.chunk_rows(), total))
-        if failed := trial.failures(batch, counts=True):
-            return batch, failed, start
-        start += len(batch[0])
+    trial.progress.total = total
+    waiting: deque[tuple[int, Batch, Callable[[], Results] | None]] = deque()
+    start, size = 0, total if trial.stream else trial.chunk_rows()
+    while start < total or waiting:
+        ahead = _MOST_TASKS if trial.executor and start else 1
+        while start < total and len(waiting) < ahead:
+            batch = make(start, min(start + size, total))
+            waiting.append((start, batch, trial.model.submit(trial.executor, *batch) if trial.executor else None))
+            start += len(batch[0])
+        first, batch, wait = waiting.popleft()
+        if failed := trial.failed_rows(trial.run(batch, True, wait)):
+            return batch, failed, first
+        if not first:  # fixed from here on, so that the same failure is found with and without an executor
+            size = trial.chunk_rows()
     return None

@@ -30,9 +30,11 @@ class _Seen(NamedTuple):
 
 def search(trial: Trial, rng: np.random.Generator, length: int | None, allowed: Callable[[], int]) -> None:
     """Raise `Found` at the first failure. `allowed` gives the rows that may yet run, and `length` is a stream's."""
-    trial.model.target.forget_branches()
+    target = trial.model.target
+    target.forget_branches()
     state = _Search(trial, rng, length, allowed)
     try:
+        target.searching = True
         with np.errstate(all="ignore"):
             state.spread()
             for turn in itertools.count():
@@ -40,6 +42,8 @@ def search(trial: Trial, rng: np.random.Generator, length: int | None, allowed: 
                 state.find_boundaries(*state.mutate())
     except _Spent:
         pass
+    finally:
+        target.searching = False
 
 
 class _Search:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -69,6 +70,7 @@ def assert_statistics(
     labels: Any = None,
     margin: float = 0,
     stream: bool = False,
+    executor: Executor | None = None,
     **limits: float,
 ) -> Statistics:
     """Hold figures over the data set `inputs` to `limits`.
@@ -110,7 +112,7 @@ def assert_statistics(
             error.input = tuple(array[row] for array in data) if len(data) > 1 else data[0][row]
             raise error
 
-    run_check(model, tally, hold_to_limits, inputs=data if len(data) > 1 else data[0], stream=stream)
+    run_check(model, tally, hold_to_limits, inputs=data if len(data) > 1 else data[0], stream=stream, executor=executor)
     return tally.statistics(len(data[0]), labels)
 
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
+from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -15,7 +16,7 @@ from harness.target import Model
 Batch = tuple[Array, ...]  # one array per Input, with equally many rows
 Lines = list[tuple[str, str]]
 
-_CHUNK_ROWS, _CHUNK_BYTES, _CHUNK_SECONDS = 1 << 16, 8 << 20, 0.25
+_CHUNK_ROWS, _CHUNK_BYTES, _CHUNK_SECONDS = 1 << 16, 8 << 20, 0.5
 _SECONDS_PER_VALUE = 4e-8  # to make it, and to compare it
 
 
@@ -107,11 +108,13 @@ class Trial:
         self._row_seconds += 4 * self._costs.per_byte
         self.rows_run = 0
         self.progress: Any = None  # a bar
+        self.executor: Executor | None = None
         self.watcher: Callable[[Batch, Verdict], None] | None = None  # sees every batch that counts
 
-    def run(self, batch: Batch, counts: bool = False) -> Verdict | Fault:
+    def run(self, batch: Batch, counts: bool = False, wait: Callable[[], Results] | None = None) -> Verdict | Fault:
+        """`wait` gives the results of a batch that was submitted to an executor."""
         try:
-            results = self.model.stream(*batch) if self.stream else self.model.run(*batch)
+            results = wait() if wait else self.model.stream(*batch) if self.stream else self.model.run(*batch)
         except Fault as fault:
             self._fault_seconds += self._costs.per_run + self._costs.per_cycle * fault.cycles
             return fault

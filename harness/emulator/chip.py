@@ -52,6 +52,12 @@ class Surroundings:
     def copy(self) -> "Surroundings":
         return replace(self, registers=self.registers.copy())
 
+    @property
+    def calls_python(self) -> bool:
+        """The user's callbacks may keep state of their own, so their rows must run here and in order."""
+        rules = (self.registers.rules or {}).values()
+        return any(rule.read or rule.write for rule in rules) or any(callable(s.result) for s in self.stubs.values())
+
 
 @dataclass(frozen=True, eq=False)
 class State:

@@ -3,15 +3,18 @@
 import contextlib
 import numbers
 import os
-from collections.abc import Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Executor
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from harness.calling.plan import Plan, make_plan
 from harness.calling.values import Array
-from harness.emulator import places, polling
+from harness.emulator import copies, places, polling
 from harness.emulator.chip import Chip, State
 from harness.emulator.edges import Stopped
 from harness.emulator.faults import explain
@@ -19,8 +22,8 @@ from harness.emulator.feeds import Feed
 from harness.emulator.memory_map import memory_map
 from harness.emulator.program import Program, make_program
 from harness.emulator.records import CPACR, FPU_ACCESS
-from harness.emulator.rules import as_rule, describe
-from harness.emulator.stubs import Stub
+from harness.emulator.rules import as_rule
+from harness.emulator.stubs import make_stub
 from harness.errors import Fault, HarnessError
 from harness.firmware.boards import Platform, core_at, platform_named
 from harness.firmware.image import Function, Image
@@ -66,7 +69,11 @@ class Emulator(Target):
         has = {"instructions", "emulator"} | ({"cycles"} if chosen.is_modelled else set())
         super().__init__(image, name, chosen.cycle_source, has, Costs())
         self.core = chosen.name
-        self._engine: Chip = Chip(image, chosen, memory_map(image, flash, ram), int(max_cycles))
+        options = chosen, memory_map(image, flash, ram), int(max_cycles)
+        self._engine: Chip = Chip(image, *options)
+        self._copies: copies.Copies = copies.Copies(partial(Chip, image.without_debug(), *options))
+        self._row_seconds: dict[Plan, float] = {}  # nominal, as each model last ran
+        self._packed: tuple[Setup, Program, bytes] | None = None  # the model that an executor was last given
         self._programs: dict[tuple[Plan, bytes, int], Program] = {}
         self._state: State | None = None  # a saved state that equals the present one, if there is any
         self._running: bool = False
@@ -103,8 +110,8 @@ class Emulator(Target):
     def stub(self, function: str, result: Any = None) -> None:
         with self._lock:
             self._check_idle()
-            stub, around, self._state = Stub(self._expressions(), function, result), self._engine.around, None
-            self._engine.surround(replace(around, stubs={**around.stubs, stub.function.address: stub}))
+            stub, around, self._state = make_stub(self._expressions(), function, result), self._engine.around, None
+            self._engine.surround(replace(around, stubs={**around.stubs, stub.address: stub}))
 
     def take_output(self) -> str:
         if self.closed:
@@ -135,10 +142,12 @@ class Emulator(Target):
     def coverage(self) -> Coverage:
         with self._lock:
             self._check_open()
-            return line_coverage(self.image, self._engine.edges.runs())
+            return line_coverage(
+                self.image, sum((chip.edges.runs() for chip in self._copies.chips), self._engine.edges.runs())
+            )
 
     def _release(self) -> None:
-        del self._engine, self._programs, self._state, self._reset_point
+        del self._engine, self._copies, self._programs, self._state, self._reset_point
 
     def forget_branches(self) -> None:
         with self._lock:
@@ -206,7 +215,7 @@ class Emulator(Target):
             start, constants = setup.start, setup.constants
             present = self._save()
             self._load(start)
-            results = self._execute(plan, rows, constants, None if stream else start.context)
+            results = self._execute(plan, rows, constants) if stream else self._predict(plan, rows, setup)
             self._state = None if stream else start
             self._load(present)
             return results
@@ -217,20 +226,90 @@ class Emulator(Target):
     def _recover(self, error: BaseException) -> None:
         if not isinstance(error, Fault):
             self._engine.forget_code()  # an edge may be only half learnt
-        self._engine.forget_program()
+            self._copies.chips.clear()
+        for chip in (self._engine, *self._copies.chips):
+            chip.forget_program()
         self._state = None
         self.reset()
 
-    def _execute(self, plan: Plan, rows: Array, constants: bytes = b"", undo_to: Any = None) -> Array:
-        engine = self._engine
-        key = plan, constants, engine.around.stack_pointer
-        program = self._programs.get(key)
-        if program is None:
+    def _predict(self, plan: Plan, rows: Array, setup: Setup) -> Array:
+        """Rows that each start afresh. Once there is enough work, other cores share it."""
+        engine, start, threads = self._engine, setup.start, 1
+        if plan not in self._row_seconds and len(rows) > 1:
+            return self._predict_after_first(plan, rows, setup)
+        if not (self.searching or engine.is_profiling) and len(rows) > 1:
+            threads = self._copies.threads_for(len(rows), len(rows) * self._row_seconds.get(plan, 0))
+        program = self._program(plan, setup.constants)
+        if threads > 1 and (task := copies.task_for(engine, program, setup.constants, start)):
+            self._state = None
+            try:
+                parts = self._copies.run(task, rows, threads, engine, program, start.context)
+            except copies.Failed as failed:
+                fault = self._fault(failed.stopped, plan.function, failed.chip)
+                fault.row += failed.first_row
+                raise fault from None
+            results = self._joined(plan, program, parts)
+        else:
+            results = self._execute(plan, rows, setup.constants, start.context)
+        if len(self._row_seconds) > _MAX_PROGRAMS:
+            self._row_seconds.clear()
+        self._row_seconds[plan] = self.costs.per_cycle * (int(results["cycles"][-1]) + 100)
+        return results
+
+    def _predict_after_first(self, plan: Plan, rows: Array, setup: Setup) -> Array:
+        """The first row tells what one costs."""
+        first, heap_bytes = self._predict(plan, rows[:1], setup), self._heap_bytes
+        try:
+            rest = self._predict(plan, rows[1:], setup)
+        except Fault as fault:
+            fault.row += 1
+            raise
+        self._heap_bytes = max(self._heap_bytes or 0, heap_bytes or 0)
+        return np.concatenate([first.view(np.uint8), rest.view(np.uint8)]).view(plan.result)
+
+    def _submit(self, executor: Executor, plan: Plan, rows: Array, setup: Setup) -> Callable[[], Array | None]:
+        if self._packed is None or self._packed[0] is not setup:
+            present = self._save()
+            self._load(setup.start)
+            program = self._program(plan, setup.constants)
+            task = copies.task_for(self._engine, program, setup.constants, setup.start)
+            self._load(present)
+            if task is None:
+                raise HarnessError(
+                    "a model with callbacks, register Inputs or a stack limit must run here; drop executor="
+                )
+            self._packed = setup, program, self._copies.pack(task)
+        _, program, packed = self._packed
+        future = executor.submit(copies.run_elsewhere, packed, rows)
+
+        def wait() -> Array | None:
+            try:
+                part = future.result()
+            except Exception as error:
+                raise HarnessError(f"the executor failed to run {plan.function.name}: {error!r}") from error
+            return None if part is None else self._joined(plan, program, [part])
+
+        weakref.finalize(wait, future.cancel)  # a check that has failed waits for no more
+        return wait
+
+    def _joined(self, plan: Plan, program: Program, parts: list[copies.Part]) -> Array:
+        self._engine.output += b"".join(part.output for part in parts)
+        self._note_memory(program, max(part.heap_bytes for part in parts))
+        return np.concatenate([part.records for part in parts]).view(plan.result)
+
+    def _program(self, plan: Plan, constants: bytes) -> Program:
+        around = self._engine.around
+        key = plan, constants, around.stack_pointer
+        if key not in self._programs:
             if len(self._programs) == _MAX_PROGRAMS:
                 del self._programs[next(iter(self._programs))]
-            if key[2] - plan.stacked_bytes < engine.around.stack_floor:
+            if around.stack_pointer - plan.stacked_bytes < around.stack_floor:
                 raise HarnessError(f"the stack has no room for the arguments of {plan.function.name}")
-            program = self._programs[key] = make_program(plan, constants, engine.memory, key[2])
+            self._programs[key] = make_program(plan, constants, self._engine.memory, around.stack_pointer)
+        return self._programs[key]
+
+    def _execute(self, plan: Plan, rows: Array, constants: bytes = b"", undo_to: Any = None) -> Array:
+        engine, program = self._engine, self._program(plan, constants)
         feeds = {}
         for argument in program.feeds:
             feeds[argument.form.within[1] & -4] = Feed(argument, rows, engine.machine)
@@ -245,14 +324,17 @@ class Emulator(Target):
         for feed in feeds.values():
             if not feed.was_read:
                 raise HarnessError(f"{plan.function.name} never read {feed.form.name}, so it saw no input; correct at=")
-        reserved, used = self.image.stack_reserved, engine.memory.layout.stack_top - program.entry_sp
-        self._heap_bytes, self._stack_room = engine.heap_bytes, None if reserved is None else reserved - used
+        self._note_memory(program, engine.heap_bytes)
         return results
 
-    def _fault(self, stopped: Stopped, called: Function) -> Fault:
-        fault = explain(stopped, self._engine, self.image, called, self.name)
+    def _note_memory(self, program: Program, heap_bytes: int) -> None:
+        reserved, used = self.image.stack_reserved, self._engine.memory.layout.stack_top - program.entry_sp
+        self._heap_bytes, self._stack_room = heap_bytes, None if reserved is None else reserved - used
+
+    def _fault(self, stopped: Stopped, called: Function, chip: Chip | None = None) -> Fault:
+        fault = explain(stopped, chip or self._engine, self.image, called, self.name)
         if fault.cause.startswith("hang"):
-            fault.args = (f"{fault}{polling.advice(self._engine, self.image)}",)
+            fault.args = (f"{fault}{polling.advice(chip or self._engine, self.image)}",)
         return fault
 
     def _read(self, address: int, size: int) -> bytes:
@@ -266,7 +348,7 @@ class Emulator(Target):
         around = self._engine.around
         rules = around.registers.rules
         return [
-            *sorted(f"stub {stub.function.name}: {describe(stub.result)}" for stub in around.stubs.values()),
+            *sorted(stub.description for stub in around.stubs.values()),
             *(f"register {address:#010x}: {rule!r}" for address, rule in sorted((rules or {}).items())),
             *([] if rules is None else ["other peripherals act as RAM"]),
         ]

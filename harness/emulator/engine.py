@@ -36,6 +36,9 @@ _MODELS = {
 _SLICE_CYCLES = 4_000_000  # between returns to Python, which is where Ctrl-C is seen
 _TRANSLATION_BYTES = 64 << 20  # Unicorn's own choice reserves 1 GiB for every engine
 
+# CONTROL comes last, as it may drop the privilege to write the others.
+_PORTABLE = [f"r{n}" for n in range(12)] + [f"d{n}" for n in range(16)]
+_PORTABLE += ["apsr", "fpscr", "msp", "psp", "primask", "basepri", "faultmask", "control"]
 _NO_BYTES = ctypes.c_char * 0
 _CALLBACK = ctypes.CFUNCTYPE(ctypes.c_uint64, ctypes.c_void_p, ctypes.c_uint64, ctypes.c_uint32, ctypes.c_uint64)
 
@@ -76,7 +79,7 @@ class Engine:
         self._hook_blocks()
         self._add_hook(unicorn.UC_HOOK_INSN_INVALID, meter.on_invalid)
         uc.reg_write(arm_const.UC_ARM_REG_PC, self.memory.return_address | 1)
-        self.scene = uc.context_save()
+        self.scene, self._power_on = uc.context_save(), uc.context_save()
         self.machine["scene"] = self.scene.context.value
 
     def run(self, program: Program, rows: Array, undo_to: Any = None) -> Array:
@@ -158,6 +161,10 @@ class Engine:
         self.uc.ctl_remove_cache(address, address + 2)
         del self._callbacks[id(handle)], self._callbacks[id(handle), "handle"]
 
+    def cancel(self, error: BaseException) -> None:
+        """From another thread: the run raises this at its next pause."""
+        self._error = error
+
     def stop_here(self, address: int) -> None:
         """End the run from a callback. Inside IT, it ends with the block."""
         self.machine["stop"], self.machine["site"], self.machine["limit"] = Stop.DONE.value, address, -1
@@ -165,6 +172,18 @@ class Engine:
 
     def register(self, register: int | str) -> int:
         return int(self.uc.reg_read(register_id(register) if isinstance(register, str) else register))
+
+    def portable_registers(self) -> dict[str, int] | None:
+        """The core's state for another engine. None if it has a stack limit, which Unicorn does not let us read."""
+        if any(block[-1].name == "msr" and "splim" in block[-1].text for block in self.edges.blocks.values()):
+            return None
+        return {name: self.register(name) for name in _PORTABLE}
+
+    def context_with(self, registers: dict[str, int]) -> Any:
+        self.uc.context_restore(self._power_on)
+        for name, value in registers.items():
+            self.set_register(name, value)
+        return self.uc.context_save()
 
     def set_register(self, name: str, value: int) -> None:
         self.uc.reg_write(register_id(name), value)
@@ -206,6 +225,10 @@ class Engine:
             self._switch_meter(tracer, self._tracer.address)
         self._profiles += 1
         return Counter(self._tracer.samples())
+
+    @property
+    def is_profiling(self) -> bool:
+        return self._profiles > 0
 
     def end_profile(self) -> Counter[tuple[Stack, int]]:
         samples, self._profiles = self._tracer.samples(), self._profiles - 1

@@ -26,9 +26,12 @@ class Program:
     entry_sp: int
 
 
-def make_program(plan: Plan, given: bytes, memory: Memory, stack_pointer: int) -> Program:
+def make_program(
+    plan: Plan, given: bytes, memory: Memory, stack_pointer: int, buffers: tuple[Buffer, ...] | None = None
+) -> Program:
+    """`buffers` are those of the same program in another engine."""
     entry_sp = (stack_pointer & -8) - plan.stacked_bytes
-    buffers = memory.allocate([(argument.form.name, argument.form.nbytes) for argument in plan.buffers])
+    buffers = buffers or memory.allocate([(argument.form.name, argument.form.nbytes) for argument in plan.buffers])
     placed = dict(zip(plan.buffers, buffers, strict=True))
     addresses = {argument: buffer.address for argument, buffer in placed.items()}
     constants = linked(np.frombuffer(given, np.uint8), plan.pointers(Role.CONSTANT, addresses))

@@ -105,6 +105,13 @@ class Image:
         ends += [symbol.address + symbol.size for symbol in self.symbols if symbol.is_variable]
         return max((end for end in ends if end < pointer), default=0)
 
+    def without_debug(self) -> "Image":
+        """A copy that is small, can be pickled, and is enough to run."""
+        slim = object.__new__(Image)
+        kept = ("path", "sections", "stored", "vector_table", "_addresses")
+        slim.__dict__.update({name: getattr(self, name) for name in kept})
+        return slim
+
     @cached_property
     def flash_sha256(self) -> str:
         return hashlib.sha256(b"".join(at.to_bytes(4, "little") + data for at, data in sorted(self.stored))).hexdigest()

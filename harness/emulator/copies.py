@@ -1,0 +1,154 @@
+"""Run the rows of a batch in copies of the chip: on the host's other cores, or through an executor.
+
+Every row starts from one state, with its buffers at the same addresses, so where it runs changes nothing.
+"""
+
+import itertools
+import os
+import pickle
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from harness.calling.plan import Plan
+from harness.calling.values import Array
+from harness.emulator.chip import Chip, State, Surroundings
+from harness.emulator.edges import Stopped
+from harness.emulator.memory import Buffer
+from harness.emulator.program import Program, make_program
+from harness.errors import HarnessError
+
+_CHUNKS_PER_THREAD = 8  # so that a thread that starts late or shares its core holds nothing up
+_SECONDS_PER_THREAD = 0.004  # nominal, like the next: the least work that pays for a thread
+_SECONDS_PER_COPY = 0.3  # of batches, before another chip is worth making and decoding the code for
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    """All that a copy needs in order to run a model's rows."""
+
+    plan: Plan
+    constants: bytes
+    buffers: tuple[Buffer, ...]
+    ram: Array
+    registers: dict[str, int]  # not a Unicorn context, which holds pointers into its own engine
+    around: Surroundings
+
+    def prepare(self, chip: Chip) -> Callable[[Array], "Part"]:
+        for address in self.around.registers.rules or ():
+            chip.memory.map_devices(address, address + 4)
+        context = chip.context_with(self.registers)
+        chip.load(State(self.ram, context, self.around))
+        program = make_program(self.plan, self.constants, chip.memory, self.around.stack_pointer, self.buffers)
+        return partial(_run, chip, program, context)
+
+
+class Part(NamedTuple):
+    records: Array  # as bytes
+    heap_bytes: int
+    output: bytes
+
+
+class Failed(Exception):
+    """The first row that stopped. Its chip is as that row left it."""
+
+    def __init__(self, stopped: Stopped, chip: Chip, first_row: int) -> None:
+        self.stopped, self.chip, self.first_row = stopped, chip, first_row
+
+
+def host_threads() -> int:
+    """The cores that this process may use, shared out among pytest-xdist's workers."""
+    if given := os.environ.get("MCU_HARNESS_THREADS"):
+        if not given.isdecimal() or not int(given):
+            raise HarnessError(f"MCU_HARNESS_THREADS is a whole number of at least 1, got {given!r}")
+        return int(given)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(cores // int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1)), 1)
+
+
+def task_for(chip: Chip, program: Program, constants: bytes, start: State) -> Task | None:
+    """The chip is in the state `start`. None if only it can run the rows."""
+    registers = chip.portable_registers()
+    if registers is None or program.feeds or start.surroundings.calls_python:
+        return None
+    plan = replace(program.plan, function=replace(program.plan.function, signature=None))
+    return Task(plan, constants, program.buffers, start.ram, registers, replace(start.surroundings, main=None))
+
+
+class Copies:
+    """The chips for the host's other cores."""
+
+    def __init__(self, make_chip: Callable[[], Chip]) -> None:
+        self.make_chip = make_chip
+        self.chips: list[Chip] = []
+        self._seconds = 0.0
+
+    def threads_for(self, rows: int, seconds: float) -> int:
+        """How many should share a batch that would take this long on one."""
+        if seconds < 2 * _SECONDS_PER_THREAD:
+            return 1
+        self._seconds += seconds
+        return int(min(rows, seconds / _SECONDS_PER_THREAD, 1 + self._seconds / _SECONDS_PER_COPY, host_threads()))
+
+    def run(self, task: Task, rows: Array, threads: int, first: Chip, program: Program, context: Any) -> list[Part]:
+        """The `first` chip is ready, and runs on this thread."""
+        self.chips += [self.make_chip() for _ in range(threads - 1 - len(self.chips))]
+        others, size = self.chips[: threads - 1], -(-len(rows) // (_CHUNKS_PER_THREAD * threads))
+        starts = itertools.count(0, size)
+        parts: dict[int, Part] = {}
+        failures: list[Failed] = []
+
+        def work(chip: Chip, run: Callable[[Array], Part]) -> None:
+            # Chunks are taken in order, so those before a failure are all finished.
+            while not failures and (start := next(starts)) < len(rows):
+                try:
+                    parts[start] = run(rows[start : start + size])
+                except Stopped as stopped:
+                    failures.append(Failed(stopped, chip, start))
+
+        with ThreadPoolExecutor(len(others)) as pool:
+            try:
+                futures = [pool.submit(work, chip, task.prepare(chip)) for chip in others]
+                work(first, partial(_run, first, program, context))
+                for future in futures:
+                    future.result()
+            except BaseException as error:
+                for chip in others:
+                    chip.cancel(error)
+                raise
+        if failures:
+            raise min(failures, key=lambda failure: failure.first_row)
+        return [parts[start] for start in sorted(parts)]
+
+    def pack(self, task: Task) -> bytes:
+        return pickle.dumps((task, self.make_chip))
+
+
+_last = threading.local()  # a worker keeps its chip, and the code that it has decoded
+
+
+def run_elsewhere(packed: bytes, rows: Array) -> Part | None:
+    """What an executor's worker runs. None stands for a fault, which the caller then repeats to explain it."""
+    if getattr(_last, "packed", None) != packed:
+        task, make_chip = pickle.loads(packed)
+        _last.run = task.prepare(make_chip())
+    _last.packed = None
+    try:
+        part: Part = _last.run(np.array(rows))
+    except Stopped:
+        return None
+    _last.packed = packed
+    return part
+
+
+def _run(chip: Chip, program: Program, context: Any, rows: Array) -> Part:
+    output, chip.output = chip.output, bytearray()
+    try:
+        return Part(chip.run(program, rows, context).view(np.uint8), chip.heap_bytes, bytes(chip.output))
+    finally:
+        chip.output = output
