@@ -5,6 +5,9 @@ import os
 import hypothesis
 import pytest
 
+# The idle threads of NumPy's BLAS spin, which takes a core from the other pytest-xdist worker.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
 pytest_plugins = ["pytester"]
 
 hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None)

@@ -250,6 +250,23 @@ def test_xdist_and_coverage(project):
     assert re.search(r"main\.c\nDA:3,[1-9]", Path("lcov.info").read_text())
 
 
+def test_simd_classifier_is_identical_and_faster(tmp_path):
+    def run(build, *options):
+        command = [
+            sys.executable,
+            "-m",
+            "pytest",
+            "fixtures/cifar/test_cifar.py::test_whole_network_is_exact",
+            *options,
+        ]
+        root, environment = Path(__file__).parents[1], os.environ | {"CIFAR_BUILD": build}
+        return subprocess.run(command, cwd=root, env=environment, capture_output=True, text=True, check=True).stdout
+
+    run("plain", f"--mcu-save-baseline={tmp_path / 'plain.json'}")
+    verdict = run("simd", f"--mcu-baseline={tmp_path / 'plain.json'}", "--mcu-limit=outputs=identical")
+    assert re.search(r"better +worst cycles .* -[4-6]\d\.\d+%", verdict)
+
+
 def test_on_a_board(project):
     options = ["--mcu-target=microbit@virtual", "-k", "budget"]
     assert project.save(*options, core="microbit") == 0

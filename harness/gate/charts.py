@@ -9,7 +9,7 @@ from typing import Any
 import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from harness.calling.values import Array
 
@@ -47,8 +47,10 @@ def errors(eighths: Counter[int]) -> str:
     ends = [2 ** ((step + side) / 8) for step in known for side in (0, 1)]
     below = np.cumsum([0, *(eighths[step] for step in known)])
     heights = np.diff(np.interp(edges, ends, np.repeat(below, 2)[1:-1]))
-    axes = _axes("largest error of a prediction", "share of predictions")
-    axes.stairs(heights / below[-1], edges, fill=True, color=_BLUE)
+    axes = _axes("largest error of a prediction", "predictions")
+    axes.stairs(np.log10(np.maximum(heights, 0.3)), edges, baseline=np.log10(0.3), fill=True, color=_BLUE)
+    axes.yaxis.set_major_locator(MaxNLocator(4, integer=True))  # a logarithmic scale, as the rare errors matter most
+    axes.yaxis.set_major_formatter(lambda power, _: EngFormatter(sep="")(10**power))
     return _url(axes)
 
 
@@ -70,7 +72,7 @@ def cycles(now: Sequence[Any], before: Sequence[Any], budget: float | None, unit
     elif budget is not None:
         axes.plot([], [], " ", label=f"budget, {budget:,.0f} (off the scale)")
     axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))
-    axes.margins(y=0.4)
+    axes.margins(y=0.7)
     axes.legend(frameon=False, fontsize=8, loc="upper left")
     return _url(axes)
 

@@ -32,7 +32,8 @@ class Details(Struct):
 def describe(
     entry: Entry, model: Model, rule: Rule | None, sample: Sample, error: CheckFailed | None, stream: bool
 ) -> Details:
-    points = sample.points[np.isfinite(sample.points).all(1), 1:].tolist()
+    pairs = np.vstack([sample.points[:, 1:], np.reshape(sample.outliers, (-1, 2))])
+    points = pairs[np.isfinite(pairs).all(1)].tolist()
     confusion = [(*pair, count) for pair, count in sample.confusion.items()]
     title = model.name, model.target.firmware, model.target.name
     details = Details(entry, title, points, dict(sample.errors), confusion, getattr(rule, "budget_cycles", None))

@@ -14,7 +14,6 @@ from harness.gate.record import Build, Entry, Key
 from harness.gate.summary import tables
 from harness.gate.verdict import Verdict
 
-_MOST_POINTS = 1500
 _MOST_FUNCTIONS = 10
 
 
@@ -51,9 +50,7 @@ def _model(checks: list[Details], images: Mapping[str, Build], baseline: Mapping
 
     pictures = []
     if points:
-        pictures.append(
-            ("Firmware against reference", charts.agreement(np.array(points[:: len(points) // _MOST_POINTS + 1])))
-        )
+        pictures.append(("Firmware against reference", charts.agreement(np.array(points))))
     if errors and any(measured):
         pictures.append(("Error", charts.errors(errors)))
     if now and first.unit:

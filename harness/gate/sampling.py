@@ -13,7 +13,7 @@ from harness.gate.record import Digests, Worst
 _MOST_CASES = 32  # beside the worst
 _CASES_BYTES = 16 << 10
 _STREAM_BYTES = 16 << 10  # a longer one is cut
-_MOST_POINTS = 1000
+_MOST_POINTS, _MOST_OUTLIERS = 1000, 200
 _MOST_CLASSES = 32
 _GOLDEN = np.uint64(0x9E37_79B9_7F4A_7C15)
 
@@ -27,6 +27,7 @@ class Sample:
         self._others: list[tuple[int, Batch]] = []  # those of the lowest rank
         self.digest = Digest()
         self.points: Array = np.empty((0, 3))  # rank, the reference's value and the firmware's
+        self.outliers: list[tuple[float, float]] = []  # the same two values, for the worst of each batch
         self.errors: Counter[int] = Counter()  # by eighths of an octave
         self.confusion: Counter[tuple[str, str]] = Counter()
 
@@ -74,6 +75,11 @@ class Sample:
             columns = (ranks[rows] >> np.uint64(8)).astype(np.int64) % ours.shape[1]
             points = np.vstack([self.points, np.c_[ranks[rows], theirs[rows, columns], ours[rows, columns]]])
             self.points = points[_lowest(points[:, 0], _MOST_POINTS)]
+            row = int(np.argmax(ranks if verdict.errors is None else verdict.errors))
+            column = int(abs(ours[row].astype(np.float64) - theirs[row]).argmax())
+            self.outliers.append((float(theirs[row, column]), float(ours[row, column])))
+            if len(self.outliers) == 2 * _MOST_OUTLIERS:
+                self.outliers = sorted(self.outliers, key=lambda pair: -abs(pair[0] - pair[1]))[:_MOST_OUTLIERS]
         if verdict.errors is not None:
             eighths = np.floor(8 * np.log2(np.clip(verdict.errors, 2.0**-100, 2.0**100))).astype(np.int64)
             bins = np.bincount(eighths + 800)

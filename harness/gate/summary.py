@@ -12,13 +12,15 @@ Rows = list[tuple[str, ...]]
 def tables(verdict: Verdict) -> list[Rows]:
     """The findings, worst first, and the functions that changed most. Each starts with its headings."""
     alike: dict[tuple[str, ...], list[str]] = {}  # an image's size is found by every check of it
-    for finding in sorted(verdict.findings, key=lambda finding: list(Status).index(finding.status)):
+    for finding in verdict.findings:
         row = (finding.status.value, finding.what, *finding.figures, finding.limit)
         alike.setdefault(row, []).append(str(finding.key or "the run"))
     findings: Rows = [("verdict", "check", "what", "baseline", "now", "change", "limit")]
     for (status, *rest), keys in alike.items():
         shared = rest[0] in ("flash", "RAM") and len(keys) > 1
         findings += [(status, key, *rest) for key in ([f"{keys[0]}, and {len(keys) - 1} more"] if shared else keys)]
+    order = [status.value for status in Status]
+    findings[1:] = sorted(findings[1:], key=lambda row: (order.index(row[0]), row[1]))
     functions: Rows = [("function", "unit", "baseline", "now", "change")]
     functions += [
         (c.name, c.unit, f"{c.before:,}", f"{c.after:,}", f"{c.after - c.before:+,}") for c in verdict.functions
