@@ -3,10 +3,13 @@
 import os
 
 import hypothesis
+import platformdirs
 import pytest
 
 # The idle threads of NumPy's BLAS spin, which takes a core from the other pytest-xdist worker.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# pytester gives each test a new home folder, where Zig would compile its runtime again.
+os.environ.setdefault("ZIG_GLOBAL_CACHE_DIR", platformdirs.user_cache_dir("zig"))
 
 pytest_plugins = ["pytester"]
 

@@ -27,6 +27,7 @@ from harness.target import Model
 
 _Sent = list[tuple[Build, Entry | None, Entry | None, Details | None]]
 _RECORDER = pytest.StashKey[Recorder]()
+_LIMITS = pytest.StashKey[dict[str, str]]()
 _FILTERS = ("keyword", "markexpr", "deselect")
 _RERUNS = {"--lf", "--last-failed", "--sw", "--stepwise"}
 
@@ -88,7 +89,7 @@ class Gate:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
-        own = _limits_of(item)
+        item.stash[_LIMITS] = _limits_of(item)
         try:
             yield
             item.stash[_RECORDER].closing(None)
@@ -97,16 +98,15 @@ class Gate:
                 if found.details and found.details.failure and found.failure is error:
                     found.details.failure.caught = False
             raise
-        finally:
-            for found in item.stash[_RECORDER].measurements:
-                found.result = found.result and replace(found.result, limits=self._limits | own)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self, item: pytest.Item, call: Any) -> Generator[None, Any, Any]:
         report = yield
         report.mcu_test = _test_of(item)
         if call.when == "teardown" and (found := item.stash[_RECORDER].measurements):
-            report.mcu_measured = msgspec.json.encode([(m.build, m.own, m.result, m.details) for m in found]).decode()
+            own = self._limits | item.stash.get(_LIMITS, {})
+            sent = [(m.build, m.own, m.result and replace(m.result, limits=own), m.details) for m in found]
+            report.mcu_measured = msgspec.json.encode(sent).decode()
             found.clear()
         return report
 
@@ -240,7 +240,7 @@ class Gate:
 
     def _is_left_out(self, key: Key) -> bool:
         """Only by what was typed. A filter in a configuration file could hide a check for good."""
-        config, path = self._config, self._config.rootpath / key.test.partition("::")[0]
+        config, path = self._config, Path(os.path.abspath(_root(self._config) / key.test.partition("::")[0]))
         if config.getoption("mcu_target") and key.target not in map(_target_of, self._platforms):
             return True
         if key.test in self._deselected and any(map(self._is_typed, self._filters())):
@@ -275,7 +275,12 @@ def _selects(here: Path, argument: str, path: Path, key: Key) -> bool:
 
 
 def _test_of(item: pytest.Item) -> str:
-    return f"{item.nodeid.partition('::')[0]}::{name_on_any_target(item)}"
+    return f"{Path(os.path.relpath(item.path, _root(item.config))).as_posix()}::{name_on_any_target(item)}"
+
+
+def _root(config: pytest.Config) -> Path:
+    """Not pytest's root directory, which moves when an option names a file that exists elsewhere."""
+    return config.inipath.parent if config.inipath else config.invocation_params.dir
 
 
 def _target_of(board: Any) -> str:

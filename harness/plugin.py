@@ -96,6 +96,8 @@ def pytest_configure(config: pytest.Config) -> None:
         )
         seed, effort = _number(config, "mcu_seed", int, 0), _number(config, "mcu_effort", float, 0.001)
         files = {name.removeprefix("mcu_"): path for name in _FILES if (path := _path(config, name))}
+        if config.getoption("mcu_save_baseline") and not config.getoption("mcu_baseline"):
+            files.pop("baseline", None)  # or the ini file's gate would keep a regression from ever being accepted
         if files:
             from harness.gate_plugin import Gate
 

@@ -16,15 +16,17 @@ import numpy as np
 from harness.calling import variables
 from harness.calling.binding import Binder, Bound, Calls
 from harness.calling.expressions import Expressions
-from harness.calling.packing import leaves, unpack
-from harness.calling.plan import VALUE_OFFSET, Plan, Role
+from harness.calling.packing import leaves
+from harness.calling.plan import Plan, Role
+from harness.calling.rows import pack_rows, unpack_results
 from harness.calling.values import Array, Input, Output, Shape, has_own_place, location
 from harness.errors import Fault, HarnessError
 from harness.firmware.image import Image
 from harness.firmware.symbols import Symbol
-from harness.firmware.types import VOID, CType
 from harness.profile import Coverage, Profile, write_lcov
 from harness.results import Call, Results, Tally
+
+_VALUE = "return value"
 
 
 @dataclass(frozen=True)
@@ -113,7 +115,7 @@ class Target(Device, ABC):
             record = self._run(bound.plan, np.ndarray((1, len(row)), np.uint8, bytearray(row)), None, stream=True)
             cycles, instructions, stack_bytes, _ = record.item()
             counts, memory = self._known(cycles, instructions), self._memory_used(stack_bytes)
-        value, outputs = _unpacked(bound, record, ())
+        value, outputs = unpack_results(bound, record, ())
         call = Call(value, outputs, *counts, stack_bytes, self.cycle_source, *memory)
         tally = self.tally(function)
         tally.histogram[cycles] += 1  # a board puts its one count in both fields
@@ -127,7 +129,9 @@ class Target(Device, ABC):
 
         A board restores only the variables named in `state` after each prediction. The emulator restores everything.
         """
-        found = self.image.function(function)
+        found, described = self.image.function(function), returns if isinstance(returns, Output) else None
+        if described and (described.shape or described.at is not None or described.is_struct):
+            raise HarnessError(f"returns= describes one number, as in Output(np.int16, scale=2**-12); got {returns!r}")
         passed = sum(not has_own_place(argument) for argument in arguments)
         if state is not None and "state" in dict(((found.signature and found.signature.parameters) or ())[passed:]):
             named, state = {"state": state, **named}, None  # the function's own parameter
@@ -135,10 +139,14 @@ class Target(Device, ABC):
         restored = None if names is None else [symbol for name in names for symbol in self.image.variables(name)]
         with self._lock:
             self._check_open()
-            bound = Binder(self._expressions(), found, Role.CONSTANT).bind(arguments, named, returns)
+            bound = Binder(self._expressions(), found, Role.CONSTANT).bind(
+                arguments, named, described.dtype if described else returns
+            )
             if not bound.inputs:
                 raise HarnessError(f"a model of {function} needs at least one Input; to run it once, use call()")
-            return _FunctionModel(self, bound, Setup(bound.constants, self._save(), restored), self._assumptions())
+            return _FunctionModel(
+                self, bound, Setup(bound.constants, self._save(), restored), self._assumptions(), described
+            )
 
     def read(self, at: str | int, shape: Shape | None = None, dtype: Any = None) -> Any:
         """The value of a C expression. With a shape, the numbers that lie there, or that it points at."""
@@ -324,35 +332,20 @@ class Model(ABC):
 class _FunctionModel(Model):
     target: Target
 
-    def __init__(self, target: Target, bound: Bound, setup: Setup, assumptions: list[str]) -> None:
-        self._bound, self._setup = bound, setup
-        blank = self._outputs(*_unpacked(bound, np.zeros(1, bound.plan.result), (1,)))
-        given = {port.name: port.spec for port in bound.outputs if not port.spec.is_struct}
+    def __init__(
+        self, target: Target, bound: Bound, setup: Setup, assumptions: list[str], returns: Output | None
+    ) -> None:
+        self._bound, self._setup, self._returns = bound, setup, returns
+        blank = self._outputs(*unpack_results(bound, np.zeros(1, bound.plan.result), (1,)))
+        given = {port.name: port.spec for port in bound.outputs if not port.spec.is_struct} | {_VALUE: returns}
         outputs = {name: given.get(name) or Output(array.dtype, array.shape[1:]) for name, array in blank.items()}
         super().__init__(target, bound.plan.function.name, {port.name: port.spec for port in bound.inputs}, outputs)
         self.assumptions = assumptions
-        formats = [(port.type.dtype, port.spec.shape) for port in bound.inputs]
-        layout: Any = {
-            "names": self.input_names,
-            "formats": formats,
-            "offsets": [port.offset for port in bound.inputs],
-            "itemsize": len(bound.row),
-        }
-        self._row = np.dtype(layout)
-
-    def _rows(self, batches: tuple[Array, ...]) -> Array:
-        template = self._bound.row
-        rows = np.zeros((len(batches[0]), len(template)), np.uint8)
-        if template.strip(b"\0"):
-            rows[:] = np.frombuffer(template, np.uint8)
-        for name, batch in zip(self.input_names, batches, strict=True):
-            rows.view(self._row)[:, 0][name] = batch
-        return rows
 
     def _start(self, executor: Executor, batches: tuple[Array, ...]) -> Any:
         with self.target._lock:
             self.target._check_open()
-            return self.target._submit(executor, self._bound.plan, self._rows(batches), self._setup)
+            return self.target._submit(executor, self._bound.plan, pack_rows(self._bound, batches), self._setup)
 
     def _predict(self, batches: tuple[Array, ...], stream: bool, started: Any) -> Results:
         bound, target = self._bound, self.target
@@ -360,38 +353,22 @@ class _FunctionModel(Model):
             target._check_open()
             records = started() if started else None
             if records is None:
-                records = target._run(bound.plan, self._rows(batches), self._setup, stream=stream)
+                records = target._run(bound.plan, pack_rows(self._bound, batches), self._setup, stream=stream)
             cycles, instructions, depths, new = (records[name].copy() for name in bound.plan.result.names or ())
             memory = target._memory_used(int(depths.max()))
         new *= target.searching
-        values, outputs = _unpacked(bound, records, (len(records),))
+        values, outputs = unpack_results(bound, records, (len(records),))
         arrays = list(self._outputs(values, outputs).values())
         return Results(arrays, values, *target._known(cycles, instructions), depths, new, target.cycle_source, *memory)
 
     def _outputs(self, values: Any, outputs: list[Any]) -> dict[str, Array]:
         """Checks compare arrays, so each field of a struct is an output of its own."""
         named = list(zip((port.name for port in self._bound.outputs), outputs, strict=True))
-        whole = named or ([] if values is None else [("return value", values)])
-        return {path: array for name, value in whole for path, array in leaves(name, value)}
+        named += [(_VALUE, values)] * (values is not None and bool(self._returns or not named))
+        return {path: array for name, value in named for path, array in leaves(name, value)}
 
 
 def as_text(data: bytes | bytearray) -> str:
     """A device's output, with nothing in it that a terminal would act on."""
     text = data.decode(errors="replace").replace("\r\n", "\n")
     return "".join(c if c.isprintable() or c in "\n\t" else c.encode("unicode_escape").decode() for c in text)
-
-
-def _unpacked(bound: Bound, records: Array, rows: tuple[int, ...]) -> tuple[Any, list[Any]]:
-    """The return value and the outputs. `rows` is () for a single call, and (n,) for a batch."""
-    strides = (records.itemsize,) * len(rows)
-
-    def part(offset: int, dtype: Any) -> Array:
-        return np.ndarray(rows, dtype, records, offset, strides)
-
-    def typed(ctype: CType, offset: int) -> Any:
-        if ctype.dtype is None:
-            return unpack(ctype, part(offset, (np.uint8, (ctype.size,))))
-        return part(offset, ctype.dtype).copy() if rows else part(offset, ctype.dtype).item()
-
-    outputs = [typed(t, at) if spec.is_struct else part(at, spec.whole).copy() for _, spec, at, t in bound.outputs]
-    return None if bound.returns is VOID else typed(bound.returns, VALUE_OFFSET), outputs

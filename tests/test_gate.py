@@ -162,16 +162,35 @@ def test_check_that_is_gone_fails(project, mark):
     assert "did not run" in ElementTree.parse("junit.xml").find(".//failure").text
 
 
+def test_failure_that_the_test_excuses_still_counts(project):
+    project.write("@pytest.mark.xfail")
+    assert project.gate("--mcu-limit=cycles=500%,flash=50%", nops=300) == 1
+    assert project.says("no longer passes: predict takes")
+
+
+def test_files_elsewhere_and_in_the_ini_file(project, tmp_path_factory):
+    elsewhere = shutil.copy("v1.json", tmp_path_factory.mktemp("elsewhere"))
+    assert project.run("--mcu-baseline", elsewhere) == 0
+    project.pytester.makeini("[pytest]\nmcu_baseline = v1.json\nmcu_limit = cycles=2%")
+    assert (project.run(nops=102), project.run(nops=110), project.save(nops=110), project.run(nops=110)) == (0, 1, 0, 0)
+
+
 def test_only_the_command_line_may_leave_checks_out(project):
     for options in (["-k", "agrees"], ["test_fw.py::test_agrees"]):
         assert project.gate(*options) == 0
         assert project.says("PASSED: 1 check.*partial, as the command line left out 2")
     assert project.gate("-k", "nothing") == 1
-    assert project.says("nothing was measured")
+    assert project.says("FAILED: 0 check")
     assert project.gate("--mcu-target=cortex-m0") == 1
     assert project.says("recorded on emulator, and ran on cortex-m0@emulator")
     project.pytester.makeini("[pytest]\naddopts = -k agrees")
     assert project.gate() == 1
+
+
+def test_nothing_measured_fails(project):
+    project.write(edit=lambda text: f"{text}\ndef test_idle(mcu):\n    pass")
+    assert project.gate("-k", "idle") == project.save("-k", "idle") == 1
+    assert project.says("nothing was measured")
 
 
 def test_partial_run_keeps_the_other_entries(project):

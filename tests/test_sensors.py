@@ -40,7 +40,8 @@ def test_type_shape_and_bounds(data, strategy, dtype, shape, low, high):
 
 
 def example(strategy, condition):
-    unshrunk = settings(max_examples=2000, phases=[hypothesis.Phase.generate])
+    """The seed does not fix the draws: Hypothesis also takes constants from whichever modules are imported."""
+    unshrunk = settings(max_examples=20_000, phases=[hypothesis.Phase.generate])
     return hypothesis.find(strategy, condition, random=Random(0), settings=unshrunk)
 
 

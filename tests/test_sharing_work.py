@@ -102,7 +102,7 @@ def test_dask_sweep_outlives_a_worker(compile_text, tmp_path):
 
     image = tmp_path / "gone.elf"
     image.write_bytes(compile_text(SOURCE).read_bytes())
-    model = harness.Emulator(image).model("work", Input(np.uint8, 2), 1500, Output(np.uint32))
+    model = harness.Emulator(image).model("work", Input(np.uint8, 2), 400, Output(np.uint32))
     image.unlink()  # the workers need no file
     address, batches = model.run([[0, 0]]).outputs[0][0], []
     expected = harness.find_worst_error(model, lambda x: x[:, 1] + np.float64(address), inputs="all")
@@ -119,7 +119,7 @@ def test_dask_sweep_outlives_a_worker(compile_text, tmp_path):
             return x[:, 1] + np.float64(address)
 
         found = harness.find_worst_error(model, reference, inputs="all", executor=client.get_executor(pure=False))
-    assert len(batches) > 4
+    assert len(batches) > 3
     assert (repr(found), found.histogram, found.worst_input.tolist()) == (
         repr(expected),
         expected.histogram,

@@ -62,6 +62,14 @@ def test_inputs_and_outputs_inside_structs(target):
     assert target.model("mirror", {"x": 0, "y": Input(np.int16), "on": 0}, out).run([4]).outputs[0].tolist() == [4]
 
 
+def test_return_value_as_a_scaled_output(target):
+    out = Output(np.int16, 2)
+    model = target.model(
+        "dense", {"buffer": Scratch(8), "size": 8}, LAYER, Input(np.int16, 2), out, returns=Output(np.int32, scale=0.5)
+    )
+    harness.assert_agrees(model, lambda x: ([[7, 50]], [0.5]), inputs=[[3, 4]])
+
+
 def test_pointer_in_a_constant_struct_moves_in_a_stream_only(target):
     model = target.model("next", by=Input(np.int16), state={"cursor": [1, 10, 100], "total": 0})
     for _ in range(2):

@@ -27,6 +27,7 @@ def report(trial: Trial, case: Batch, found: str, again: str, notes: Iterable[st
         error = CheckFaulted()
         error.__dict__.update(outcome.__dict__)
         headline, details = f"{model.name} faults: {outcome.cause}", [("where", outcome.place)]
+        details += [("", frame) for frame in outcome.backtrace if len(outcome.backtrace) > 1]
     elif outcome.failed.any():
         error = CheckFailed()
         headline, details = outcome.explain(int(outcome.failed.argmax()))

@@ -90,8 +90,9 @@ class Entry(Struct, forbid_unknown_fields=True, omit_defaults=True):
     histogram: list[tuple[Count, Count]]  # cycles, and how many predictions
     function_cycles: dict[str, tuple[int, int]]  # self and total, summed over the cases
     cases: list[Case]
-    limits: dict[str, str] = {}  # these two only in results
-    problem: str | None = None
+    limits: dict[str, str] = {}  # these three only in results
+    failure: str | None = None  # of the check itself
+    problem: str | None = None  # why there are no cases
 
     @property
     def key(self) -> Key:

@@ -129,6 +129,7 @@ class Recorder:
             cases = sample.cases(int(_CASES_SECONDS / row_seconds))
             found.own = found.result = _measured(entry, watched, target, cases, broad)
         if old is not None:
+            entry = replace(entry, failure=None if failure is None else str(failure).splitlines()[0])
             try:
                 cases = _cases_of(old, entry, watched.model)
                 found.result = _measured(entry, watched, target, cases, old.digests.rows if old.digests else 1)

@@ -141,6 +141,8 @@ def _compare(old: Entry, new: Entry, old_build: Build, new_build: Build) -> Iter
         elif unlisted and old.digests:
             yield Finding(key, status, f"{what} on some of {old.digests.rows:,} inputs")
 
+    if new.failure:  # which the test may have caught, or be marked to expect
+        yield Finding(key, Status.WORSE, f"it no longer passes: {new.failure}")
     outputs = [number for number, (a, b) in enumerate(pairs) if a.outputs != b.outputs]
     other_outputs = bool(digests and digests[0].outputs != digests[1].outputs)
     yield from changed("outputs changed", outputs, other_outputs, limits["outputs"] == "any")
