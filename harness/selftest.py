@@ -128,5 +128,5 @@ def test_check_that_the_target_cannot_do_raises(mcu: Target) -> None:
     if "cycles" in mcu.has:
         assert harness.assert_budget(model, cycles=8, inputs=[1]).max_cycles <= 8
     else:
-        with pytest.raises(HarnessError, match="counts instructions"):
+        with pytest.raises(HarnessError, match=r"counts instructions|only instructions are counted"):
             harness.assert_budget(model, cycles=8, inputs=[1])

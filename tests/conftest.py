@@ -21,8 +21,9 @@ def require():
     """Skip unless the tools for a target are installed."""
 
     def check(target):
-        if target.endswith("@qemu") and not shutil.which("qemu-system-arm"):
-            pytest.skip("needs Debian's qemu-system-arm")
+        program, package = ("riscv32", "misc") if target.startswith("riscv") else ("arm", "arm")
+        if target.endswith("@qemu") and not shutil.which(f"qemu-system-{program}"):
+            pytest.skip(f"needs Debian's qemu-system-{package}")
         if target.endswith("@simavr") and not (shutil.which("avr-gcc") and ctypes.util.find_library("simavr")):
             pytest.skip("needs Debian's simavr, gcc-avr and avr-libc")
         return target

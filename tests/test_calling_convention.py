@@ -69,6 +69,14 @@ def check(mcu, name, arguments, result):
 
 @pytest.mark.parametrize("core", ["cortex-m0", "cortex-m4"])
 def test_generated_signatures(compile_text, compiler, core):
+    check_generated(compile_text, compiler, core)
+
+
+def test_generated_signatures_on_riscv(compile_text):
+    check_generated(compile_text, None, "hazard3")
+
+
+def check_generated(compile_text, compiler, core):
     writer = Writer(core, 5)
     cases = [writer.function(f"f{number}", 12) for number in range(120)]
     mcu = harness.Emulator(compile_text("\n".join(writer.lines), core, compiler=compiler))
@@ -76,7 +84,7 @@ def test_generated_signatures(compile_text, compiler, core):
         check(mcu, *case)
 
 
-@pytest.mark.parametrize("target", ["mps2-an386@qemu", "microbit@virtual", "atmega128@simavr"])
+@pytest.mark.parametrize("target", ["mps2-an386@qemu", "microbit@virtual", "atmega128@simavr", "riscv-virt@qemu"])
 def test_generated_signatures_on_a_board(compile_text, require, target):
     writer = Writer(require(target), 3)
     cases = [writer.function(f"f{number}", 3) for number in range(40)]

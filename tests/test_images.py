@@ -172,7 +172,7 @@ def test_sizes_match_binutils(application, gcc):
         (lambda elf: elf[:20], "cut short"),
         (lambda elf: elf[: len(elf) // 2], "cut short"),
         (lambda elf: elf[:-1], "cut short"),
-        (lambda elf: elf[:18] + b"\xf3\0" + elf[20:], "built for RISC-V"),
+        (lambda elf: elf[:18] + b"\x5e\0" + elf[20:], "built for Tensilica"),
         (lambda elf: elf[:16] + b"\1\0" + elf[18:], "object file"),
     ],
 )

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from harness.board.link import Agent
-from harness.calling.plan import VALUE_OFFSET, Argument, Plan, Role, linked
+from harness.calling.plan import ABIS, VALUE_OFFSET, Argument, Plan, Role, linked
 from harness.calling.slots import Word
 from harness.calling.values import Array
 from harness.errors import HarnessError
@@ -52,6 +52,7 @@ class Workspace:
         self.value = self.ticks + 4
         self.steps = self.value + 8
         self.wide_value = image.address_of("mcu_agent_floats")  # s0 to s7 after a call
+        self._abi = ABIS[image.abi]
         self.stack: Span = (0, 0)  # floor and top
 
     def after(self, steps: int) -> int:
@@ -65,11 +66,10 @@ class Workspace:
 
     def slot(self, word: Word) -> int:
         if isinstance(word, int):
-            if word >= 4 * (_SLOTS - 4):
-                raise HarnessError(
-                    f"a board passes {4 * (_SLOTS - 4)} bytes of arguments on the stack at most; pass an array"
-                )
-            return self.words + 16 + word
+            registers: int = self._abi.registers
+            if word >= (most := 4 * (_SLOTS - registers)):
+                raise HarnessError(f"a board passes {most} bytes of arguments on the stack at most; pass an array")
+            return self.words + 4 * registers + word
         number = int(word[1:])
         return (
             self.floats + 4 * number if word[0] == "s" else self.words + (24 - number if self.word == 2 else 4 * number)

@@ -22,6 +22,8 @@ from harness.firmware.image import Image
 from harness.target import as_text
 
 _PR_SET_PDEATHSIG = 1
+_QEMU_ARM = ["qemu-system-arm"], "qemu-system-arm"
+_QEMU_RISCV = ["qemu-system-riscv32", "-bios", "none"], "qemu-system-misc"
 
 
 class StandIn(Port):
@@ -52,6 +54,8 @@ class StandIn(Port):
             if image.address_of("mcu_port_write") is None or not image.vectors:
                 raise HarnessError(f"{image.path.name} has no start-up code and port; build it for a board")
             core = core_at(platform) if platform.core else image.architecture.core()
+            image.architecture.check_emulable()
+            image.architecture.check_core(core)
             self.cycle_source = f"{core.cycle_source}, on a virtual board"
             self.ticks_per_instruction = None if core.is_modelled else 1
             flash = json.dumps(dataclasses.asdict(core.flash))
@@ -61,13 +65,15 @@ class StandIn(Port):
             raise HarnessError(
                 f"{platform.name} has no QEMU machine; choose a board whose board.toml has a [qemu] table"
             )
-        if not shutil.which("qemu-system-arm"):
-            raise HarnessError("qemu-system-arm is not installed; on Debian, install the package of that name")
+        image.architecture.check_core(core_at(platform))
+        command, package = _QEMU_RISCV if image.architecture.is_riscv else _QEMU_ARM
+        if not shutil.which(command[0]):
+            raise HarnessError(f"{command[0]} is not installed; on Debian, install the package {package}")
         self.cycle_source, self.ticks_per_instruction = (
             "unknown, as QEMU counts instructions",
             qemu.ticks_per_instruction,
         )
-        command = ["qemu-system-arm", "-M", qemu.machine, "-kernel", "{elf}", "-icount", f"shift={qemu.icount_shift}"]
+        command = [*command, "-M", qemu.machine, "-kernel", "{elf}", "-icount", f"shift={qemu.icount_shift}"]
         command += ["-display", "none", "-monitor", "none", "-nic", "none", *["-serial", "null"] * qemu.serial]
         return [*command, "-chardev", "socket,id=link,fd={fd},server=on,wait=on,nodelay=on", "-serial", "chardev:link"]
 

@@ -9,12 +9,10 @@ import sys
 from collections import deque
 from dataclasses import replace
 
-from unicorn.arm_const import UC_ARM_REG_EPSR, UC_ARM_REG_LR, UC_ARM_REG_R0, UC_ARM_REG_SP
-
-from harness.emulator.edges import Stopped
 from harness.emulator.engine import Engine
 from harness.emulator.faults import explain
 from harness.emulator.memory_map import memory_map
+from harness.emulator.records import Stopped
 from harness.firmware.cores import Core, Flash, core_named
 from harness.firmware.image import Function, Image
 
@@ -25,7 +23,7 @@ def serve(image: Image, core: Core, connection: socket.socket) -> None:
     assert image.vectors
     stack_top, reset = image.vectors
     engine = Engine(image, core, memory_map(image, None, None), 2**60)
-    uc, power_on = engine.uc, engine.uc.context_save()
+    uc, power_on, first = engine.uc, engine.uc.context_save(), engine.isa.arguments[0]
     names = {address: name for name in _ANSWERED if (address := image.address_of(name)) is not None}
     received: deque[int] = deque()
     sent = bytearray()
@@ -34,7 +32,7 @@ def serve(image: Image, core: Core, connection: socket.socket) -> None:
     while True:
         if name == "mcu_agent_reset":
             uc.context_restore(power_on)
-            uc.reg_write(UC_ARM_REG_SP, stack_top)
+            engine.set_register("sp", stack_top)
             address = reset
         try:
             name = names[engine.advance(address, names)]
@@ -47,18 +45,18 @@ def serve(image: Image, core: Core, connection: socket.socket) -> None:
                 while connection.recv(4096):
                     pass
                 return
-            lost_stack = engine.register(UC_ARM_REG_SP) < engine.memory.layout.ram[0][0] + 64
-            uc.reg_write(UC_ARM_REG_R0, 0 if lost_stack else fault.address)
-            uc.reg_write(UC_ARM_REG_SP, stack_top)
-            uc.reg_write(UC_ARM_REG_EPSR, 1 << 24)  # leaves any IT block
+            lost_stack = engine.register("sp") < engine.memory.layout.ram[0][0] + 64
+            engine.set_register(first, 0 if lost_stack else fault.address or 0)
+            engine.set_register("sp", stack_top)
+            engine.isa.leave_it(uc)
             address, name = handler, ""
             continue
 
-        address = engine.register(UC_ARM_REG_LR) & ~1
+        address = engine.register(engine.isa.link) & ~1
         if name == "mcu_port_cycles":
-            uc.reg_write(UC_ARM_REG_R0, int(engine.machine["cycles"]) % 2**32)
+            engine.set_register(first, int(engine.machine["cycles"]) % 2**32)
         elif name == "mcu_port_write":
-            sent.append(engine.register(UC_ARM_REG_R0) & 0xFF)
+            sent.append(engine.register(first) & 0xFF)
         if sent and (name == "mcu_port_read" or sent[-1] == ord("\n")):
             connection.sendall(sent)
             sent.clear()
@@ -66,7 +64,7 @@ def serve(image: Image, core: Core, connection: socket.socket) -> None:
             received.extend(b"" if received else connection.recv(4096))
             if not received:
                 return
-            uc.reg_write(UC_ARM_REG_R0, received.popleft())
+            engine.set_register(first, received.popleft())
 
 
 if __name__ == "__main__":

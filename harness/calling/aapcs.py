@@ -1,5 +1,6 @@
 """Where values go under the Procedure Call Standard for the Arm Architecture (AAPCS32, "Parameter Passing")."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,6 +10,8 @@ from harness.calling.slots import Slot, Words
 
 class Aapcs:
     word = np.dtype(np.uint32)
+    registers = 4
+    most_by_value = math.inf
 
     def __init__(self, hard_float: bool) -> None:
         self._hard_float = hard_float

@@ -1,5 +1,6 @@
 """Where values go under avr-gcc's calling convention. A word is a pair of registers, named by the lower."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,6 +11,7 @@ from harness.errors import HarnessError
 
 class Avr:
     word = np.dtype(np.uint16)
+    most_by_value = math.inf
 
     def place(self, slots: Sequence[Slot]) -> tuple[list[Words], int]:
         """Arguments fill r25 down to r8, each with its low byte lowest."""

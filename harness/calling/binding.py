@@ -118,7 +118,7 @@ class Binder(Packer):
             raise HarnessError(f"{what} is {ctype.name}, and cannot be {value!r}; describe its numbers one by one")
         if value.dtype != item.dtype or value.nbytes != ctype.size:
             raise HarnessError(f"{what} holds {item.dtype} of shape {shape}, but got {value!r}")
-        if self._forms[parent].by_pointer:
+        if self._forms[parent].slot is None:
             self._port(Form(name, self._role, 0, within=(parent, offset)), value, what)
         elif isinstance(value, Input):  # the registers are filled from the row, so the whole struct goes there
             self._check_role(value, what)
@@ -178,7 +178,10 @@ class Binder(Packer):
             raise HarnessError(f"{what} is {ctype.name}, which is not plain data; wrap the function to take a pointer")
         if ctype.dtype is None:
             data = bytearray(slot.size + -slot.size % ABIS[self._abi].word.itemsize)
-            self._add(Form(name, self._role, len(data), position, slot), data)
+            role = (
+                Role.INPUT if slot.by_reference else self._role
+            )  # the callee may change its copy, so each row has one
+            self._add(Form(name, role, len(data), position, slot, slot.by_reference), data)
             self.pack(ctype, value, what, data)
             return
         widened = ctype.dtype if ctype.size == slot.size else np.dtype(f"i{slot.size}")
@@ -254,7 +257,8 @@ def slot_of(ctype: CType, abi: str) -> Slot:
     if ctype.kind is Kind.STRUCT:
         if not ctype.fields:
             raise HarnessError(f"{ctype.name} is empty, and compilers differ on how to pass it; wrap the function")
-        return Slot(ctype.complete.size, ctype.alignment, ctype.float_bytes, is_struct=True)
+        size = ctype.complete.size
+        return Slot(size, ctype.alignment, ctype.float_bytes, True, by_reference=size > ABIS[abi].most_by_value)
     if ctype.float_bytes == 2:
         raise HarnessError("half-precision floats can be passed only in arrays; wrap the function to take a float")
     size = max(ctype.size, ABIS[abi].word.itemsize)

@@ -10,6 +10,7 @@ import numpy as np
 
 from harness.calling.aapcs import Aapcs
 from harness.calling.avr import Avr
+from harness.calling.riscv import Ilp32
 from harness.calling.slots import Slot, Words
 from harness.calling.values import MAX_BUFFER_BYTES, Array
 from harness.errors import HarnessError
@@ -17,7 +18,12 @@ from harness.firmware.image import Function
 
 VALUE_OFFSET = 24  # in a result, after its counts
 
-ABIS: dict[str, Any] = {"aapcs": Aapcs(hard_float=False), "aapcs-vfp": Aapcs(hard_float=True), "avr": Avr()}
+ABIS: dict[str, Any] = {
+    "aapcs": Aapcs(hard_float=False),
+    "aapcs-vfp": Aapcs(hard_float=True),
+    "avr": Avr(),
+    "ilp32": Ilp32(),
+}
 
 
 class Role(enum.IntEnum):

@@ -11,3 +11,4 @@ class Slot(NamedTuple):
     alignment: int
     float_bytes: int = 0  # 4 or 8 if it is made of floats or doubles alone
     is_struct: bool = False
+    by_reference: bool = False  # what is passed is the address of a copy

@@ -8,12 +8,11 @@ from typing import Any
 
 import numpy as np
 from unicorn import UC_MEM_FETCH, UC_MEM_WRITE
-from unicorn.arm_const import UC_ARM_REG_EPSR, UC_ARM_REG_PC
 
+from harness.emulator.isa import THUMB
 from harness.emulator.native import at, compiled, context_save, copy, emu_stop, get_register, halt, hook, set_register
 from harness.emulator.records import DEVICE, EXECUTE, MACHINE, PAGE, PAGE_BITS, READ, TAIL, TAILS, WRITE, Stop
 
-_THUMB = 1 << 24
 DEVICES = 0xF000_0000  # Unicorn sees every page of peripherals here
 
 
@@ -22,14 +21,15 @@ def _back_up(machine: Any, offset: int) -> None:
     dirty = at(machine.dirty, np.uint8)
     if not dirty[offset >> PAGE_BITS]:
         dirty[offset >> PAGE_BITS] = 1
-        copy(machine.backup + offset, machine.arena + offset, PAGE)
+        copy(machine.backup + offset, machine.arena + offset, machine.page)
         at(machine.written, np.int64)[machine.written_count] = offset
         machine.written_count += 1
 
 
 @hook("void(int64, int64)")
 def _note_write(data: int, offset: int) -> None:
-    _back_up(at(data, MACHINE), offset)
+    machine = at(data, MACHINE)
+    _back_up(machine, offset & -machine.page)
 
 
 note_write = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)(_note_write)
@@ -44,15 +44,15 @@ def on_page(uc: int, address: int, access: int, entry: int, data: int) -> bool:
     needed = EXECUTE if access == UC_MEM_FETCH else WRITE if access == UC_MEM_WRITE else READ
     if not page & needed and (page != DEVICE or needed == EXECUTE):
         stop = Stop.BAD_FETCH if needed == EXECUTE else Stop.BAD_WRITE if needed == WRITE else Stop.BAD_READ
-        halt(machine, stop, get_register(uc, machine, UC_ARM_REG_PC), address)
+        halt(machine, stop, get_register(uc, machine, machine.pc_id), address)
         return False
-    if needed != EXECUTE:
+    if needed != EXECUTE and machine.it_id:
         # Unicorn has just worked out the IT state of this instruction. Left there, it would leak into the next block.
-        set_register(uc, machine, UC_ARM_REG_EPSR, _THUMB)
+        set_register(uc, machine, machine.it_id, THUMB)
 
     if page == DEVICE:
         # Only here is PC exact. The engine drops this entry after one access, so that the next comes here too.
-        machine.accessor = get_register(uc, machine, UC_ARM_REG_PC) | address >> PAGE_BITS << 32
+        machine.accessor = get_register(uc, machine, machine.pc_id) | address >> PAGE_BITS << 32
         at(entry, np.int64)[0], at(entry + 8, np.int32)[0] = DEVICES, READ | WRITE
         return True
     if needed == WRITE:

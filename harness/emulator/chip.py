@@ -7,22 +7,19 @@ from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from unicorn.arm_const import UC_ARM_REG_EPSR
-
 from harness.calling.values import Array
-from harness.emulator import semihosting
-from harness.emulator.edges import Stopped
+from harness.emulator import csrs
 from harness.emulator.engine import Engine
 from harness.emulator.memory_map import MemoryMap
 from harness.emulator.peripherals import Peripherals, Poll, Registers
 from harness.emulator.program import Program
-from harness.emulator.records import NOWHERE, Stop
+from harness.emulator.records import NOWHERE, Stop, Stopped
 from harness.emulator.stubs import Stub
 from harness.firmware.cores import Core
 from harness.firmware.image import Image
 
 _VTOR, _SHPR3 = 0xE000_ED08, 0xE000_ED20
-_SYSTICK, _THUMB, _FPCA = 15, 1 << 24, 4
+_SYSTICK, _FPCA = 15, 4
 # Cycles to enter an exception, from Arm's Technical Reference Manuals. Leaving it is taken to cost the same.
 _ENTRY_CYCLES = {"cortex-m0": 16, "cortex-m0plus": 15}
 
@@ -45,6 +42,7 @@ class Surroundings:
     registers: Registers = field(default_factory=Registers)
     stubs: dict[int, Stub] = field(default_factory=dict)
     clock: int = 0  # cycles since reset
+    retired: int = 0  # and instructions
     heap: tuple[int, int] = (0, 0)  # start and end
     main: Thread | None = None
     interrupted: Thread | None = None
@@ -72,11 +70,10 @@ class Chip(Engine):
         self._image, self._entry_cycles = image, _ENTRY_CYCLES.get(core.family, 12)
         self.peripherals = Peripherals(self.memory, bit_banding=core.family in ("cortex-m3", "cortex-m4"))
         self.around = Surroundings(layout.stack_top)
-        self.output = bytearray()
         self.heap_bytes = 0  # the most that the last run had
         self.last_poll: tuple[Poll, State, Thread] | None = None  # and a moment in it
         self._row_start: Surroundings | None = None  # while every row starts afresh
-        self._row = self._epoch = 0
+        self._row = self._epoch = self._retired = 0
         self._handler_end, self.main_end = self.memory.return_address + 4, self.memory.return_address + 8
         self._rests: dict[tuple[int, int], int] = {}
         self._unmaskers: dict[int, object] = {}
@@ -131,7 +128,7 @@ class Chip(Engine):
             self._end()
         address = self.register("pc")
         self.around.main = Thread(address, NOWHERE, self.uc.context_save())
-        self.uc.reg_write(UC_ARM_REG_EPSR, _THUMB)  # calls do not start inside its IT block
+        self.isa.leave_it(self.uc)  # calls do not start inside its IT block
         self.place_stack(self.register("sp"))
         return address
 
@@ -151,6 +148,7 @@ class Chip(Engine):
         around, machine = self.around, self.machine
         self._row_start = around.copy() if isolated else None
         self._row, self._epoch, self.last_poll = -1, int(machine["cycles"]), None
+        self._retired = self._instructions()
         self.peripherals.begin(around.registers)
         self.heap_bytes = around.heap[1] - around.heap[0]
         machine["stack_floor"] = self._floor(around.stack_pointer) if self.heap_bytes else around.stack_floor
@@ -173,7 +171,7 @@ class Chip(Engine):
             self._now()
             if address != self._handler_end:
                 stubs[address].run(self)
-                address = self.register("lr") & ~1
+                address = self.register(self.isa.link) & ~1
             elif (thread := self.around.interrupted) is not None:
                 self.machine["cycles"] += self._entry_cycles
                 self.around.interrupted, address = None, self.resume(thread)
@@ -190,6 +188,10 @@ class Chip(Engine):
         if peripherals.needs_pause:
             peripherals.needs_pause, self.machine["limit"] = False, -1
         return result
+
+    def csr_state(self) -> tuple[dict[int, int], csrs.Counts]:
+        now = self._now()
+        return self.around.registers.csrs, (now, self.around.retired + self._instructions() - self._retired)
 
     def deadline(self, address: int) -> int | None:
         timers = self.around.registers.timers
@@ -232,7 +234,7 @@ class Chip(Engine):
             raise Stopped("the SysTick interrupt is enabled, but the image has no vector table", address)
         machine["lowest_sp"], machine["previous"] = min(machine["lowest_sp"], pointer), NOWHERE
         machine["cycles"] += self._entry_cycles
-        self.uc.reg_write(UC_ARM_REG_EPSR, _THUMB)
+        self.isa.leave_it(self.uc)
         self.set_register("sp", pointer)
         self.set_register("lr", self._handler_end | 1)
         return self.memory.read_word(table + 4 * _SYSTICK) & ~1
@@ -240,6 +242,7 @@ class Chip(Engine):
     def _end(self) -> None:
         if self._row_start is None:
             self.around.clock += int(self.machine["cycles"]) - self._epoch
+            self.around.retired += self._instructions() - self._retired
         else:
             self.around, self._row_start = self._row_start, None
 
@@ -248,7 +251,7 @@ class Chip(Engine):
         machine = self.machine
         if self._row_start is not None and machine["row"] != self._row:
             self._row, self._epoch = int(machine["row"]), int(machine["row_cycles"])
-            self.around = self._row_start.copy()
+            self._retired, self.around = int(machine["retired"]), self._row_start.copy()
             self.peripherals.begin(self.around.registers)
         return self.around.clock + int(machine["cycles"]) - self._epoch
 
@@ -266,8 +269,7 @@ class Chip(Engine):
         block, pc = self.edges.blocks.get(int(self.machine["previous"])), self.register("pc")
         last, now = block[-1] if block else None, self._now()
         if last and last.name == "bkpt" and last.immediate == 0xAB and last.address == pc:
-            result = semihosting.serve(self.register("r0"), self.register("r1"), self.memory, self.output, pc)
-            self.set_register("r0", result % 2**32)
+            self.semihost(pc)
             return last.end
         due = None if self.around.interrupted else self.around.registers.timers.next_interrupt()
         if last and last.name in ("wfi", "wfe") and last.end == pc and due is not None:
@@ -285,15 +287,15 @@ class Chip(Engine):
         return max(self.around.stack_floor, end if end <= pointer else 0)
 
     def _on_sbrk(self, _: int) -> None:
-        back = self.register("lr") & ~1
+        back = self.register(self.isa.link) & ~1
         if back not in self._heap_steps:
             self.watch(back, Chip._after_sbrk)
-        self._heap_steps[back] = (self.register("r0") + 2**31) % 2**32 - 2**31
+        self._heap_steps[back] = (self.register(self.isa.arguments[0]) + 2**31) % 2**32 - 2**31
 
     def _after_sbrk(self, address: int) -> None:
         """Most versions of sbrk give out memory that does not exist, or that the stack is in."""
         step, self._heap_steps[address] = self._heap_steps[address], None
-        old, pointer = self.register("r0"), self.register("sp")
+        old, pointer = self.register(self.isa.arguments[0]), self.register("sp")
         if step is None or old == 0xFFFF_FFFF:
             return
         self._now()

@@ -18,9 +18,9 @@ import numpy as np
 from harness.calling.plan import Plan
 from harness.calling.values import Array
 from harness.emulator.chip import Chip, State, Surroundings
-from harness.emulator.edges import Stopped
 from harness.emulator.memory import Buffer
 from harness.emulator.program import Program, make_program
+from harness.emulator.records import Stopped
 from harness.errors import HarnessError
 
 _CHUNKS_PER_THREAD = 8  # so that a thread that starts late or shares its core holds nothing up

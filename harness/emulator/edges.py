@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from harness.calling.values import Array
+from harness.emulator.isa import Block, Decoder
 from harness.emulator.memory import Memory
 from harness.emulator.prices import Prices
-from harness.emulator.probes import Probe, memory_probes
+from harness.emulator.probes import Probe
 from harness.emulator.records import (
-    CCR,
     CPACR,
     EDGE,
     FORGOTTEN,
@@ -19,29 +19,18 @@ from harness.emulator.records import (
     HOOKED,
     NOWHERE,
     PROBE,
-    UNALIGN_TRP,
     WRITE,
     Check,
+    Stopped,
     edge_slot,
 )
 from harness.firmware.cores import Core
 from harness.timing.instruction_sets import refusal
-from harness.timing.thumb import Instruction, decode
-
-Block = tuple[Instruction, ...]
-
-
-class Stopped(Exception):
-    """A run ended early. Without a `cause`, the machine's `stop` tells it. Without a `site`, the last block did it."""
-
-    def __init__(self, cause: str | None = None, site: int | None = None) -> None:
-        self.cause = cause
-        self.site = site
 
 
 class Edges:
     def __init__(self, core: Core, memory: Memory, machine: Any) -> None:
-        self._core = core
+        self._core, self._isa = core, memory.layout.isa
         self._prices = Prices(core, memory, machine)
         self._memory = memory
         self._machine = machine
@@ -58,7 +47,7 @@ class Edges:
         self.blocks = {FORGOTTEN: last} if last else {}
         self._machine["previous"] = FORGOTTEN if last else NOWHERE
         self.hooked.clear()
-        self.traps_unaligned = self._wants_alignment()
+        self.traps_unaligned = self._isa.checks_alignment(self._core, self._memory.read_word)
         self._ram_code: dict[int, Array] = {}
         self._probes: dict[tuple[int, int], Array] = {}  # the table holds only their addresses
         self.charges: dict[tuple[int, int], list[tuple[int, int]]] = {}  # each edge's fixed cycles, by instruction
@@ -94,15 +83,15 @@ class Edges:
 
     def outdated(self) -> bool:
         """Whether the firmware has changed the alignment rule, or code in RAM, since the table was made."""
-        return self.traps_unaligned != self._wants_alignment() or any(
+        return self.traps_unaligned != self._isa.checks_alignment(self._core, self._memory.read_word) or any(
             self._memory.read(block & 0xFFFF_FFFF, len(code)) != code.tobytes()
             for block, code in self._ram_code.items()
         )
 
-    def learn(self, previous: int, key: int, it_state: int, add_hook: Callable[[int], None]) -> None:
+    def learn(self, previous: int, key: int, decode: Decoder, add_hook: Callable[[int], None]) -> None:
         """Add the edge between two blocks. `add_hook` is given each address that newly needs a code hook."""
         address = key & 0xFFFF_FFFF
-        block = self.blocks[key] = self.blocks.get(key) or self._decode(key, it_state)
+        block = self.blocks[key] = self.blocks.get(key) or self._decode(key, decode)
         returning = address == self._memory.return_address
         before = self.blocks.get(previous, ())
         if before and before[0].address == self._memory.return_address:
@@ -128,7 +117,8 @@ class Edges:
         if block[-1].name == "yield":
             early.append(Probe(Check.YIELD, address, value=block[-1].end))
 
-        more_early, more_hooked = memory_probes(block, self._prices.literal, self.traps_unaligned)
+        more_early, more_hooked = self._prices.prober.memory_probes(block, self.traps_unaligned)
+        more_hooked += [(i.address, Probe(Check.SERVE, i.address)) for i in block if i.name in self._isa.served]
         self._put(previous, key, cycles, len(block), early + more_early, price.repeats)
         for site, probe in hooked + more_hooked:
             if site not in self.hooked:
@@ -136,31 +126,26 @@ class Edges:
             self.hooked[site][probe.check] = probe
             self._put(HOOKED, site | 1 << 32, 0, 0, list(self.hooked[site].values()))
 
-    def _decode(self, key: int, it_state: int) -> Block:
+    def _decode(self, key: int, decode: Decoder) -> Block:
         address, size = key & 0xFFFF_FFFF, key >> 32
         if not self._memory.holds_code(address):
             raise Stopped(f"jump to {address:#010x}, which is empty flash")
         code = self._memory.read(address, size)
-        block = decode(code, address, it_state)
+        block = decode(code, address)
         for instruction in block:
             if reason := refusal(self._core, instruction):
                 raise Stopped(f"the core refuses the instruction `{instruction.text}`: {reason}", instruction.address)
         end = block[-1].end if block else address
         if not self._memory.holds_code(address + size - 1):
             raise Stopped("the code runs on into empty flash", block[-1].address if block else None)
-        if end != address + size:
-            raise Stopped(f"undefined instruction (bytes {code[end - address :][:4].hex(' ')})", end)
+        if end != address + size or not block:
+            rest = code[end - address :][:4] or self._memory.read(end, 2)
+            raise Stopped(f"{self._isa.unknown} instruction (bytes {rest.hex(' ')})", end)
         if block[0].name == "b" and block[0].condition is None and (block[0].immediate or 0) & 0xFFFF_FFFF == address:
             raise Stopped("hang: endless loop (a branch to itself)", address)
         if self._memory.permissions(address) & WRITE:
             self._ram_code[key] = np.frombuffer(code, np.uint8)
         return block
-
-    def _wants_alignment(self) -> bool:
-        """Whether probes must check single loads and stores. Unicorn's own Cortex-M0 does that itself."""
-        if self._core.is_baseline:
-            return self._core.family != self._core.cpu
-        return bool(self._memory.read_word(CCR) & UNALIGN_TRP)
 
     def _put(
         self, previous: int, block: int, cycles: int, instructions: int, probes: list[Probe], repeats: bool = False

@@ -16,12 +16,11 @@ from harness.calling.plan import Plan, make_plan
 from harness.calling.values import Array
 from harness.emulator import copies, places, polling
 from harness.emulator.chip import Chip, State
-from harness.emulator.edges import Stopped
 from harness.emulator.faults import explain
 from harness.emulator.feeds import Feed
 from harness.emulator.memory_map import memory_map
 from harness.emulator.program import Program, make_program
-from harness.emulator.records import CPACR, FPU_ACCESS
+from harness.emulator.records import Stopped
 from harness.emulator.rules import as_rule
 from harness.emulator.stubs import make_stub
 from harness.errors import Fault, HarnessError
@@ -37,7 +36,7 @@ _MAX_PROGRAMS = 64
 
 
 class Emulator(Target):
-    """Runs the functions of a Cortex-M ELF file in Unicorn, and models their cycles.
+    """Runs the functions of a Cortex-M or RV32 ELF file in Unicorn, and models their cycles.
 
     `core`, `flash` and `ram` default to what the ELF says; the last two are (origin, length) or lists of such pairs.
     A call that takes more than `max_cycles` has hung. `boot` is True to run from reset to main, a function or
@@ -65,6 +64,7 @@ class Emulator(Target):
         image = Image(elf, symbols)
         image.architecture.check_emulable()
         chosen = image.architecture.core() if core is None else core_at(core)
+        image.architecture.check_core(chosen)
         name = f"{chosen.name if core is None else platform_named(core).name}@emulator"
         has = {"instructions", "emulator"} | ({"cycles"} if chosen.is_modelled else set())
         super().__init__(image, name, chosen.cycle_source, has, Costs())
@@ -163,12 +163,13 @@ class Emulator(Target):
         main = image.address_of("main")
         reset = image.vectors[1] if image.vectors else None
         if isinstance(boot, str) and reset is None:
-            raise HarnessError(f"{self.firmware} has no vector table, so it cannot run from reset; leave out boot=")
+            lacking = "start-up code" if image.architecture.is_riscv else "vector table"
+            raise HarnessError(f"{self.firmware} has no {lacking}, so it cannot run from reset; leave out boot=")
         # Where the compiler has merged main into the reset handler, there is no place to stop.
         to_main = bool(boot) and reset is not None and main is not None and not image.debug.inlined("main", reset)
         if reset is not None and (isinstance(boot, str) or to_main):
             engine.set_register("sp", engine.memory.layout.stack_top)
-            engine.set_register("lr", engine.main_end | 1)
+            engine.set_register(engine.isa.link, engine.main_end | engine.isa.code_bit)
             engine.around.main = engine.thread_at(reset)
             place = boot if isinstance(boot, str) else "main"
             try:
@@ -179,7 +180,7 @@ class Emulator(Target):
             return
         for section in image.sections:
             engine.memory.write(section.address, section.data)
-        engine.memory.write(CPACR, FPU_ACCESS.to_bytes(4, "little"))
+        engine.isa.skip_start_up(engine.uc, engine.memory.write, image)
         engine.place_stack(engine.memory.layout.stack_top)
         for address in image.constructors():
             self._execute(make_plan(self._function_at(address), (), None, image.abi), _NO_ARGUMENTS)

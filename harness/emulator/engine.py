@@ -8,37 +8,25 @@ from typing import Any
 
 import numpy as np
 import unicorn
-from unicorn import arm_const
 from unicorn.unicorn_py3.unicorn import uclib
 
 from harness.calling.plan import linked
 from harness.calling.slots import Word
 from harness.calling.values import Array
-from harness.emulator import bus, meter
-from harness.emulator.edges import Edges, Stopped
+from harness.emulator import bus, csrs, meter, semihosting
+from harness.emulator.edges import Edges
 from harness.emulator.memory import Memory
 from harness.emulator.memory_map import MemoryMap
-from harness.emulator.program import Program, register_id
-from harness.emulator.records import MACHINE, MOVE, NOWHERE, PAGE, TAILS, Stop
+from harness.emulator.program import Program
+from harness.emulator.records import MACHINE, MOVE, NOWHERE, PAGE, TAILS, Stop, Stopped
 from harness.errors import HarnessError
 from harness.firmware.cores import Core
 from harness.firmware.image import Image
 from harness.profile import Stack
 
-_MODELS = {
-    "cortex-m0": arm_const.UC_CPU_ARM_CORTEX_M0,
-    "cortex-m0plus": arm_const.UC_CPU_ARM_CORTEX_M0,
-    "cortex-m3": arm_const.UC_CPU_ARM_CORTEX_M3,
-    "cortex-m4": arm_const.UC_CPU_ARM_CORTEX_M4,
-    "cortex-m7": arm_const.UC_CPU_ARM_CORTEX_M7,
-    "cortex-m33": arm_const.UC_CPU_ARM_CORTEX_M33,
-}
 _SLICE_CYCLES = 4_000_000  # between returns to Python, which is where Ctrl-C is seen
-_TRANSLATION_BYTES = 64 << 20  # Unicorn's own choice reserves 1 GiB for every engine
 
-# CONTROL comes last, as it may drop the privilege to write the others.
-_PORTABLE = [f"r{n}" for n in range(12)] + [f"d{n}" for n in range(16)]
-_PORTABLE += ["apsr", "fpscr", "msp", "psp", "primask", "basepri", "faultmask", "control"]
+
 _NO_BYTES = ctypes.c_char * 0
 _CALLBACK = ctypes.CFUNCTYPE(ctypes.c_uint64, ctypes.c_void_p, ctypes.c_uint64, ctypes.c_uint32, ctypes.c_uint64)
 
@@ -49,6 +37,12 @@ class Engine:
         self.machine: Any = self._record[0]
         self.machine["address"] = self._data = self._record.ctypes.data
         self.machine["max_cycles"] = self.max_cycles = max_cycles
+        self.isa = isa = layout.isa
+        self._extensions = core.extensions
+        self.machine["pc_id"], self.machine["sp_id"] = isa.register_id("pc"), isa.register_id("sp")
+        self.machine["it_id"] = isa.it_register
+        self.output = bytearray()  # through semihosting
+        self._csrs: dict[int, int] = {}
         self.memory = Memory(layout, image, self.machine)
         self.edges = Edges(core, self.memory, self.machine)
         self._program: Program | None = None
@@ -60,13 +54,9 @@ class Engine:
         self._callbacks: dict[object, Any] = {}
         self._error: BaseException | None = None  # from one of them
 
-        # UC_MODE_MCLASS would replace the model by Cortex-M33, which runs nearly anything.
-        self.uc = uc = unicorn.Uc(unicorn.UC_ARCH_ARM, unicorn.UC_MODE_THUMB, _MODELS[core.family])
-        uc.ctl_set_tcg_buffer_size(_TRANSLATION_BYTES)
+        self.uc = uc = isa.new_unicorn(core)
         uc.ctl_set_tlb_mode(unicorn.UC_TLB_VIRTUAL)
         uc.ctl_exits_enabled(True)  # with none set: a stop address leaks memory at every call
-        if uc.ctl_get_cpu_model() != _MODELS[core.family]:
-            raise HarnessError(f"Unicorn did not take the model for {core.name}; install the version that we require")
         arena = self.memory.arena
         uc.mem_map_ptr(0, len(arena), unicorn.UC_PROT_ALL, arena.ctypes.data)
         _check(
@@ -74,11 +64,11 @@ class Engine:
         )
         read = self._callback("read", lambda engine, offset, size, _: engine._reach(offset, size, None))
         write = self._callback("write", Engine._reach)
-        _check(uclib.uc_mmio_map(uc._uch, bus.DEVICES, PAGE, read, 0, write, 0))
+        _check(uclib.uc_mmio_map(uc._uch, bus.DEVICES, isa.page, read, 0, write, 0))
         self._add_hook(unicorn.UC_HOOK_TLB_FILL, bus.on_page)
         self._hook_blocks()
         self._add_hook(unicorn.UC_HOOK_INSN_INVALID, meter.on_invalid)
-        uc.reg_write(arm_const.UC_ARM_REG_PC, self.memory.return_address | 1)
+        self.set_register("pc", self.memory.return_address | isa.code_bit)
         self.scene, self._power_on = uc.context_save(), uc.context_save()
         self.machine["scene"] = self.scene.context.value
 
@@ -115,7 +105,9 @@ class Engine:
             machine["stop"], machine["pause_at"] = 0, start + _SLICE_CYCLES
             end, deadline = int(machine["row_cycles"]) + self.max_cycles, self.deadline(address)
             machine["limit"] = limit = min(start + _SLICE_CYCLES, end, end if deadline is None else deadline)
-            uclib.uc_emu_start(self.uc._uch, address | 1, 0, 0, 0)  # its status says less than `stop` does
+            uclib.uc_emu_start(
+                self.uc._uch, address | self.isa.code_bit, 0, 0, 0
+            )  # its status says less than `stop` does
             if self._error:
                 error, self._error = self._error, None
                 raise error
@@ -126,6 +118,8 @@ class Engine:
                 self._learn(int(machine["detail"]))
             elif stop == Stop.NEW_CODE:
                 self.forget_code()
+            elif stop == Stop.SERVE:
+                address = self._serve_riscv(address)
             elif stop not in (Stop.PAUSE, Stop.HANG):
                 raise Stopped
             elif machine["cycles"] == start:  # not one more block fits, so this limit is the cause
@@ -141,6 +135,34 @@ class Engine:
     def on_deadline(self, address: int) -> int:
         """Gives the address at which to go on."""
         return address
+
+    def csr_state(self) -> tuple[dict[int, int], csrs.Counts]:
+        return self._csrs, (int(self.machine["cycles"]), self._instructions())
+
+    def _instructions(self) -> int:
+        return int(self.machine["retired"]) + int(self.machine["instructions"])
+
+    def semihost(self, site: int) -> None:
+        first, second = self.isa.arguments
+        result = semihosting.serve(self.register(first), self.register(second), self.memory, self.output, site)
+        self.set_register(first, result % 2**32)
+
+    def _serve_riscv(self, site: int) -> int:
+        """Run one of `Isa.served`, and give the address at which to go on. Those that go on end their blocks."""
+        instruction, (values, counts) = self.edges.blocks[int(self.machine["previous"])][-1], self.csr_state()
+        name = instruction.name if instruction.address == site else None
+        if name == "mret":
+            return values.get(csrs.MEPC, 0) & ~1
+        if name == "csr":
+            source = sum(self.register(self.isa.ids[number]) for number in instruction.sources)
+            value = csrs.execute(self.memory.read_word(site), source, values, counts, self._extensions, site)
+            for number in instruction.results:
+                self.uc.reg_write(self.isa.ids[number], value)
+        elif name == "ebreak" and semihosting.is_riscv_call(self.memory, site):
+            self.semihost(site)
+        else:
+            raise Stopped
+        return instruction.end
 
     def on_device(self, address: int, size: int, value: int | None, site: int) -> int:
         """Answer a read, or with a value a write, in the pages of `Memory.map_devices`."""
@@ -171,13 +193,13 @@ class Engine:
         self.uc.emu_stop()
 
     def register(self, register: int | str) -> int:
-        return int(self.uc.reg_read(register_id(register) if isinstance(register, str) else register))
+        return int(self.uc.reg_read(self.isa.register_id(register) if isinstance(register, str) else register))
 
     def portable_registers(self) -> dict[str, int] | None:
         """The core's state for another engine. None if it has a stack limit, which Unicorn does not let us read."""
         if any(block[-1].name == "msr" and "splim" in block[-1].text for block in self.edges.blocks.values()):
             return None
-        return {name: self.register(name) for name in _PORTABLE}
+        return {name: self.register(name) for name in self.isa.portable}
 
     def context_with(self, registers: dict[str, int]) -> Any:
         self.uc.context_restore(self._power_on)
@@ -186,7 +208,7 @@ class Engine:
         return self.uc.context_save()
 
     def set_register(self, name: str, value: int) -> None:
-        self.uc.reg_write(register_id(name), value)
+        self.uc.reg_write(self.isa.register_id(name), value)
 
     def argument_word(self, word: Word) -> bytes:
         """At a function's first instruction."""
@@ -272,16 +294,11 @@ class Engine:
         self._program = program
 
     def _learn(self, block: int) -> None:
-        status = self.register(arm_const.UC_ARM_REG_XPSR)
-        if not status >> 24 & 1:
-            raise Stopped(
-                f"jump to {block & 0xFFFF_FFFF:#010x} without the Thumb bit, as through a null or damaged pointer"
-            )
+        decode = self.isa.decoder(self.uc, block & 0xFFFF_FFFF)
         if self.edges.outdated():
             self.forget_code()
             return
-        it_state = status >> 8 & 0xFC | status >> 25 & 3
-        self.edges.learn(int(self.machine["previous"]), block, it_state, self._hook_instruction)
+        self.edges.learn(int(self.machine["previous"]), block, decode, self._hook_instruction)
 
     def forget_code(self) -> None:
         """Unicorn never notices that code has changed under its translation."""

@@ -2,17 +2,14 @@
 
 import itertools
 
-from unicorn.arm_const import UC_ARM_REG_PC
-
-from harness.emulator.edges import Block, Stopped
 from harness.emulator.engine import Engine
+from harness.emulator.isa import Block
 from harness.emulator.memory import Buffer
 from harness.emulator.memory_map import WINDOW_BYTES
-from harness.emulator.probes import REGISTER_IDS
-from harness.emulator.records import Stop
+from harness.emulator.records import Stop, Stopped
 from harness.errors import Fault, HarnessError
 from harness.firmware.image import Function, Image
-from harness.timing.thumb import LR, SP, Instruction
+from harness.timing.instruction import Instruction
 
 _NEAR_BYTES = 32 << 10  # an access this close to a buffer was meant for it
 _ENDINGS = {
@@ -21,6 +18,11 @@ _ENDINGS = {
     "svc": "supervisor call `{}`, which the emulator does not deliver; if it starts an RTOS, stop before that",
     "bkpt": "breakpoint `{}`, as from a failed assertion",
     "udf": "undefined instruction `{}`, as from __builtin_trap or a failed assertion",
+}
+_SERVED = {
+    "wfi": "hang: `wfi` waits for an interrupt, and the emulator raises none on RISC-V",
+    "ecall": "environment call `ecall`, which the emulator does not deliver; if it starts an RTOS, stop before that",
+    "ebreak": "breakpoint `ebreak`, as from __builtin_trap or a failed assertion",
 }
 
 
@@ -38,12 +40,13 @@ def explain(stopped: Stopped, engine: Engine, image: Image, called: Function, ta
 
 def _callers(engine: Engine, image: Image, site: int) -> list[int]:
     """The registers are those at PC, which for most faults is the start of the site's block."""
-    memory, pc = engine.memory, engine.register(UC_ARM_REG_PC)
-    registers = {number: engine.register(register) for number, register in enumerate(REGISTER_IDS)}
+    isa, memory, pc = engine.isa, engine.memory, engine.register("pc")
+    registers = {number: engine.register(register) for number, register in enumerate(isa.ids.values())}
+    sp, link = map(list(isa.ids).index, (isa.sp, isa.return_register))
     start = pc if image.function_at(pc) == image.function_at(site) else site
     try:
         found = image.unwinder.callers(
-            start, registers, SP, LR, lambda address: memory.read_word(address) if memory.holds(address, 4) else None
+            start, registers, sp, link, lambda address: memory.read_word(address) if memory.holds(address, 4) else None
         )
     except HarnessError:  # damaged debug information must not hide the fault
         return []
@@ -53,11 +56,13 @@ def _callers(engine: Engine, image: Image, site: int) -> list[int]:
 def _diagnose(engine: Engine, block: Block) -> tuple[str, int | None]:
     machine = engine.machine
     stop, site, detail = Stop(int(machine["stop"])), int(machine["site"]), int(machine["detail"])
-    pc = engine.register(UC_ARM_REG_PC)
+    pc = engine.register("pc")
     match stop:
         case Stop.HANG:
             limit = engine.max_cycles
             return f"hang: no return within {limit:,} cycles; if it is not an endless loop, raise max_cycles=", site
+        case Stop.SERVE:
+            return next(_SERVED[instruction.name] for instruction in block if instruction.address == site), site
         case Stop.STACK_OVERFLOW:
             depth, room = machine["entry_sp"] - detail, machine["entry_sp"] - machine["stack_floor"]
             return f"stack overflow: the stack grows to {depth:,} bytes, and has room for {room:,}", site
@@ -83,6 +88,8 @@ def _diagnose(engine: Engine, block: Block) -> tuple[str, int | None]:
             buffer = next(buffer for buffer in engine.memory.buffers if buffer.address == detail)
             return f"buffer underrun: write before the start of {_describe(buffer)}, found on return", site
 
+    if found := engine.isa.why_stopped(block, pc):
+        return found
     # Unicorn stopped by itself. PC is on a faulting instruction, or after one that sleeps or calls the supervisor.
     instruction = next(
         (instruction for instruction in block if instruction.address == pc), block[-1] if block else None
@@ -94,8 +101,6 @@ def _diagnose(engine: Engine, block: Block) -> tuple[str, int | None]:
     access = instruction.access
     if access and instruction.address == pc and (_accessed(engine, instruction) or 0) % min(access.nbytes, 4):
         return _unaligned(instruction), pc
-    if instruction.is_branch and instruction.address != pc:
-        return f"jump to {pc:#010x} without the Thumb bit, as through a null or damaged pointer", None
     return f"the core refuses the instruction `{instruction.text}`", instruction.address
 
 
@@ -109,8 +114,8 @@ def _accessed(engine: Engine, instruction: Instruction | None) -> int | None:
         return None
     if instruction.literal_address is not None:
         return instruction.literal_address
-    base = engine.register(REGISTER_IDS[access.base])
-    index = 0 if access.index is None else engine.register(REGISTER_IDS[access.index])
+    base = engine.register(engine.isa.ids[access.base])
+    index = 0 if access.index is None else engine.register(engine.isa.ids[access.index])
     return base + (index << access.shift) + access.offset & 0xFFFF_FFFF
 
 

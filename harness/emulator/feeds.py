@@ -4,7 +4,7 @@ from typing import Any
 
 from harness.calling.plan import Argument
 from harness.calling.values import Array
-from harness.emulator.edges import Stopped
+from harness.emulator.records import Stopped
 
 
 class Feed:

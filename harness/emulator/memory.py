@@ -8,18 +8,18 @@ import numpy as np
 
 from harness.calling.values import MAX_BUFFER_BYTES, Array
 from harness.emulator import bus
+from harness.emulator.isa import Riscv
 from harness.emulator.memory_map import WINDOW_BYTES, MemoryMap
 from harness.emulator.records import DEVICE, EXECUTE, PAGE, PAGE_BITS, READ, SCB_PAGE, TAIL, WRITE
 from harness.errors import HarnessError
 from harness.firmware.image import Image
 
-_GUARD = np.full(PAGE, 0xA5, np.uint8)
+_GUARD = np.full(Riscv.page, 0xA5, np.uint8)
 _BUFFER_GAP = 64 << 10  # unmapped, so that a wild index lands in no other buffer
 _FIRST_BUFFER = 1 << 20  # within the window
-_SPARE_BYTES = 2 << 20  # for the partly used pages of buffers
+_SPARE_PAGES = 2048  # for those that buffers use in part
 # Pages 64 apart can share a TLB slot. Code and data tend to start at multiples of that, and stacks to end there.
-_QUIET_PAGE = 37 * PAGE
-_RETURN_CODE = b"\x60\x47"  # bx r12: the hook has put the next row's function there
+_QUIET_PAGE = 37
 
 
 @dataclass(frozen=True)
@@ -34,19 +34,17 @@ class Buffer:
     address: int
     offset: int  # in the arena
     size: int
-
-    @property
-    def guard_bytes(self) -> int:
-        return self.address % PAGE
+    guard_bytes: int  # the rest of its first page
 
 
 class Memory:
     def __init__(self, layout: MemoryMap, image: Image, machine: Any) -> None:
-        self.layout = layout
-        self.return_address = layout.window + _QUIET_PAGE - PAGE
+        self.layout, self._page = layout, layout.isa.page
+        page, return_code = self._page, layout.isa.jump_to_scratch  # where the hook has put the next row's function
+        self.return_address = layout.window + (_QUIET_PAGE - 1) * page
         self.buffers: tuple[Buffer, ...] = ()
         self._machine = machine
-        size = sum(end - start for start, end in layout.flash + layout.ram) + MAX_BUFFER_BYTES + _SPARE_BYTES
+        size = sum(end - start for start, end in layout.flash + layout.ram) + MAX_BUFFER_BYTES + _SPARE_PAGES * page
         self.arena = _zeros(size, np.uint8)
         self._pages = _zeros(1 << 32 - PAGE_BITS, np.uint32)
         self._backup = _zeros(size, np.uint8)  # each written page as it was before
@@ -55,39 +53,43 @@ class Memory:
         self._tails = _zeros(size // PAGE, np.uint8)
         self._used = 0
 
-        for start, end in [*layout.flash, (self.return_address, self.return_address + PAGE)]:
+        for start, end in [*layout.flash, (self.return_address, self.return_address + page)]:
             self.map(start, end, READ | EXECUTE)
         self.arena[: self._used] = 0xFF  # erased flash
         first_ram = self._used
         for start, end in layout.ram:
             self.map(start, end, READ | WRITE | EXECUTE)
-        self.map(SCB_PAGE, SCB_PAGE + PAGE, READ | WRITE)
+        for start in layout.isa.own_memory:
+            self.map(start, start + page, READ | WRITE)
         self.ram = self.arena[first_ram : self._used]
         self._next_buffer = _FIRST_BUFFER
-        self._code = [(self.return_address, self.return_address + len(_RETURN_CODE)), *layout.ram]
+        self._code = [(self.return_address, self.return_address + len(return_code)), *layout.ram]
         self._code += [(section.address, section.end) for section in image.sections]
 
-        self.write(self.return_address, _RETURN_CODE)
+        self.write(self.return_address, return_code)
         for address, data in image.stored:
             self.write(address, data)
         tables = {"pages": self._pages, "dirty": self._dirty, "written": self._written, "tails": self._tails}
         for name, array in {"arena": self.arena, "backup": self._backup, "guard": _GUARD, **tables}.items():
             machine[name] = array.ctypes.data
-        machine["scb"] = self.host_address(SCB_PAGE)
+        machine["scb"], machine["page"] = self.host_address(SCB_PAGE), page
 
     def map(self, start: int, end: int, permissions: int) -> None:
         self._point(start, end, self._used, permissions)
         self._used += end - start
 
     def unmap(self, start: int, end: int) -> None:
-        self._pages[start >> PAGE_BITS : end + PAGE - 1 >> PAGE_BITS] = 0
+        self._covering(start, end)[:] = 0
 
     def permissions(self, address: int) -> int:
         return int(self._pages[address >> PAGE_BITS]) % PAGE & ~DEVICE
 
+    def in_flash(self, address: int) -> bool:
+        return self.permissions(address) & (EXECUTE | WRITE) == EXECUTE
+
     def map_devices(self, start: int, end: int) -> None:
         """Leave to the peripherals whatever is not memory there."""
-        pages = self._pages[start >> PAGE_BITS : end + PAGE - 1 >> PAGE_BITS]
+        pages = self._covering(start, end)
         pages[pages == 0] = DEVICE
 
     def is_device(self, address: int) -> bool:
@@ -143,14 +145,14 @@ class Memory:
         """Lay out one call's buffers. Addresses move on, so that a pointer kept from another call faults."""
         if self._next_buffer + sum(size + 3 * _BUFFER_GAP for _, size in sizes) > WINDOW_BYTES:
             self._next_buffer = _FIRST_BUFFER
-        self._next_buffer += (_QUIET_PAGE - self._next_buffer) % _BUFFER_GAP
+        self._next_buffer += (_QUIET_PAGE * self._page - self._next_buffer) % _BUFFER_GAP
         buffers, offset = [], self._used
         for name, size in sizes:
-            guard_bytes = -(size & -4) % PAGE
+            guard_bytes = -(size & -4) % self._page
             address = self.layout.window + self._next_buffer + guard_bytes
-            buffers.append(Buffer(name, address, offset + guard_bytes, size))
-            offset += guard_bytes + (size & -4) + PAGE
-            self._next_buffer += guard_bytes + (size & -4) + PAGE + _BUFFER_GAP
+            buffers.append(Buffer(name, address, offset + guard_bytes, size, guard_bytes))
+            offset += guard_bytes + (size & -4) + self._page
+            self._next_buffer += guard_bytes + (size & -4) + self._page + _BUFFER_GAP
         return tuple(buffers)
 
     def show(self, buffers: tuple[Buffer, ...]) -> None:
@@ -165,7 +167,11 @@ class Memory:
             if new.size % 4:
                 self.arena[tail_offset : tail_offset + 4] = _GUARD[0]
                 self._tails[tail_offset >> PAGE_BITS] = new.size % 4
-                self._point(tail, tail + PAGE, tail_offset, READ | WRITE | TAIL)
+                self._point(tail, tail + self._page, tail_offset, READ | WRITE | TAIL)
+
+    def _covering(self, start: int, end: int) -> Array:
+        """The table's entries for all of Unicorn's pages that the addresses touch."""
+        return self._pages[(start & -self._page) >> PAGE_BITS : end + -end % self._page >> PAGE_BITS]
 
     def _point(self, start: int, end: int, offset: int, permissions: int) -> None:
         self._pages[start >> PAGE_BITS : end >> PAGE_BITS] = np.arange(offset, offset + end - start, PAGE) | permissions

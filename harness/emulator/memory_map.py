@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from harness.emulator.records import PAGE
+from harness.emulator.isa import Isa, isa_of
 from harness.errors import HarnessError
 from harness.firmware.image import Image
 
@@ -21,6 +21,7 @@ _BANK_BYTES = 16 << 20  # vendors start separate RAMs at least this far apart
 
 @dataclass(frozen=True)
 class MemoryMap:
+    isa: Isa
     flash: list[Span]
     ram: list[Span]
     stack_top: int
@@ -38,7 +39,7 @@ def memory_map(image: Image, flash: object, ram: object) -> MemoryMap:
     stored = [(address, address + len(data)) for address, data in image.stored]
     variables = [(s.address, s.end) for s in image.sections if s.in_ram]
     stored = [span for span in stored if span not in variables]
-    named_tops = [image.vectors[0]] if image.vectors else map(image.address_of, _STACK_SYMBOLS)
+    isa, named_tops = isa_of(image), [image.vectors and image.vectors[0], *map(image.address_of, _STACK_SYMBOLS)]
     top = next(filter(None, named_tops), None)
 
     flash_spans = stored if flash is None else _given(flash, "flash", stored)
@@ -51,7 +52,7 @@ def memory_map(image: Image, flash: object, ram: object) -> MemoryMap:
         ram_spans.append((min(below, default=(top - 1) & -_BANK_BYTES), top))
 
     taken = flash_spans + ram_spans
-    if (total := sum(end - start for start, end in _pages(taken))) > MAX_MEMORY_BYTES:
+    if (total := sum(end - start for start, end in _pages(taken, isa.page))) > MAX_MEMORY_BYTES:
         raise HarnessError(f"{image.path.name} needs {total:,} bytes of memory; the limit is {MAX_MEMORY_BYTES:,}")
     windows = (0x3000_0000, 0x7000_0000, 0x8000_0000, 0xA000_0000, 0xB000_0000)
     free = [w for w in windows if not any(start < w + WINDOW_BYTES and w < end for start, end in taken)]
@@ -60,7 +61,7 @@ def memory_map(image: Image, flash: object, ram: object) -> MemoryMap:
     if top is None:
         top = free[0] + 4 * SPARE_STACK_BYTES
         ram_spans.append((top - SPARE_STACK_BYTES, top))
-    return MemoryMap(_pages(flash_spans), _pages(ram_spans), top, free[0])
+    return MemoryMap(isa, _pages(flash_spans, isa.page), _pages(ram_spans, isa.page), top, free[0])
 
 
 def _given(regions: Any, name: str, needed: list[Span]) -> list[Span]:
@@ -81,8 +82,8 @@ def _given(regions: Any, name: str, needed: list[Span]) -> list[Span]:
     return spans
 
 
-def _pages(spans: Iterable[Span]) -> list[Span]:
-    return _merged((start & -PAGE, end + -end % PAGE) for start, end in spans)
+def _pages(spans: Iterable[Span], page: int) -> list[Span]:
+    return _merged((start & -page, end + -end % page) for start, end in spans)
 
 
 def _merged(spans: Iterable[Span]) -> list[Span]:

@@ -6,7 +6,7 @@ Python works out each edge once (edges.py). These hooks only add up, and stop th
 from typing import Any
 
 import numpy as np
-from unicorn.arm_const import UC_ARM_REG_APSR, UC_ARM_REG_PC, UC_ARM_REG_SP
+from unicorn.arm_const import UC_ARM_REG_APSR
 
 from harness.emulator import records, wait_states
 from harness.emulator.native import (
@@ -33,7 +33,6 @@ from harness.emulator.records import (
     HOOKED,
     MACHINE,
     MOVE,
-    PAGE,
     PAGE_BITS,
     PROBE,
     RESULT,
@@ -42,13 +41,14 @@ from harness.emulator.records import (
     Check,
     Stop,
 )
-from harness.timing import cortex_m3
-from harness.timing.thumb import OperandCost
+from harness.timing import cortex_m3, hazard3
+from harness.timing.instruction import OperandCost
 
 _EDGE_BYTES, _PROBE_BYTES, _MOVE_BYTES = EDGE.itemsize, PROBE.itemsize, MOVE.itemsize
 
 _edge_slot = compiled(records.edge_slot)
 _operand_cycles = compiled(cortex_m3.operand_cycles)
+_sign_cycles = compiled(hazard3.sign_cycles)
 
 
 @compiled
@@ -91,7 +91,7 @@ def _make_moves(uc: int, machine: Any, start: int, end: int) -> None:
 
 @compiled
 def _finish_row(uc: int, machine: Any) -> None:
-    if get_register(uc, machine, UC_ARM_REG_SP) != machine.entry_sp:
+    if get_register(uc, machine, machine.sp_id) != machine.entry_sp:
         halt(machine, Stop.STACK_UNBALANCED, -1, 0)
     result = at(machine.results + machine.row * machine.result_bytes, RESULT)
     result.cycles = machine.cycles - machine.row_cycles
@@ -103,9 +103,9 @@ def _finish_row(uc: int, machine: Any) -> None:
         context_restore(uc, machine.context)
         for i in range(machine.written_count):
             offset = at(machine.written, np.int64)[i]
-            copy(machine.arena + offset, machine.backup + offset, PAGE)
+            copy(machine.arena + offset, machine.backup + offset, machine.page)
     # Copying takes time too, and Ctrl-C waits for the next pause.
-    machine.pause_at -= (machine.written_count * PAGE + machine.input_bytes + machine.result_bytes) // 32
+    machine.pause_at -= (machine.written_count * machine.page + machine.input_bytes + machine.result_bytes) // 32
 
 
 @compiled
@@ -116,6 +116,7 @@ def _next_row(uc: int, machine: Any) -> None:
         halt(machine, Stop.DONE, -1, 0)
     if not machine.stop:
         machine.row, machine.new_branches = machine.row + 1, 0
+        machine.retired, machine.predicted = machine.retired + machine.instructions, 0
         machine.row_cycles, machine.instructions, machine.lowest_sp = machine.cycles, 0, machine.entry_sp
         machine.limit = min(machine.pause_at, machine.cycles + machine.max_cycles)
         _make_moves(uc, machine, machine.moves, machine.moves_after)
@@ -146,6 +147,8 @@ def _any_probe(uc: int, address: int, data: int) -> None:
         _next_row(uc, machine)
     elif probe.check == Check.CYCLES:
         machine.cycles += probe.value
+    elif probe.check == Check.OPERAND_CYCLES and probe.value == OperandCost.SIGN_CORRECTION:
+        machine.cycles += _sign_cycles(get_register(uc, machine, probe.first))
     elif probe.check == Check.OPERAND_CYCLES:
         first, second = get_register(uc, machine, probe.first), get_register(uc, machine, probe.second)
         machine.cycles += probe.offset * (_operand_cycles(probe.value, first, second) - 1)
@@ -156,6 +159,9 @@ def _any_probe(uc: int, address: int, data: int) -> None:
         machine.cycles += probe.offset * (probe.value >> (get_register(uc, machine, UC_ARM_REG_APSR) >> 28) & 1)
     elif probe.check == Check.YIELD:
         machine.yield_at = probe.value
+    elif probe.check == Check.SERVE:
+        halt(machine, Stop.SERVE, probe.site, 0)
+        emu_stop(uc)
 
 
 # Rare work lives in functions of its own, so that common work need not save and restore registers for it.
@@ -170,6 +176,8 @@ def _run_probes(uc: int, machine: Any, edge: Any) -> None:
         probe = at(address, PROBE)
         if probe.check <= Check.ALIGNED:
             _check_address(machine, probe, _operand(uc, machine, probe))
+        elif probe.check == Check.PREDICT:
+            _predict(machine, probe)
         elif probe.check == Check.FLASH_CYCLES:
             more = probe.value * wait_states.in_flash(machine, _operand(uc, machine, probe))
             machine.cycles, machine.flash_cycles = machine.cycles + more, machine.flash_cycles + more
@@ -180,6 +188,15 @@ def _run_probes(uc: int, machine: Any, edge: Any) -> None:
         elif not at(machine.scb + CPACR - SCB_PAGE, np.uint32)[0] & FPU_ACCESS:
             halt(machine, Stop.FPU_OFF, probe.site, 0)
         address += _PROBE_BYTES
+
+
+@compiled
+def _predict(machine: Any, probe: Any) -> None:
+    level = machine.level if machine.predicted == probe.site else hazard3.UNSEEN
+    outcome = probe.value >> 4 * level
+    machine.cycles, machine.level = machine.cycles + (outcome & 3), outcome >> 2 & 3
+    if probe.offset or level != hazard3.UNSEEN:
+        machine.predicted = probe.site if probe.offset else 0
 
 
 @compiled
@@ -244,7 +261,7 @@ def on_block(uc: int, address: int, size: int, data: int) -> None:
 
 @hook("void(int64, int64, uint32, int64)")
 def on_instruction(uc: int, address: int, size: int, data: int) -> None:
-    """Fires only if the instruction's IT condition holds. It never stops the engine: inside IT, a stop is lost."""
+    """Fires only if the instruction's IT condition holds. On Arm it never stops the engine: IT loses a stop."""
     machine = at(data, MACHINE)
     _run_probes(uc, machine, _find_edge(machine, HOOKED, address | 1 << 32))
 
@@ -254,4 +271,4 @@ def on_invalid(uc: int, data: int) -> bool:
     """Carry on after a YIELD."""
     machine = at(data, MACHINE)
     expected, machine.yield_at = machine.yield_at, -1
-    return bool(get_register(uc, machine, UC_ARM_REG_PC) == expected)
+    return bool(get_register(uc, machine, machine.pc_id) == expected)

@@ -20,6 +20,7 @@ _SOURCES = [
     _HERE / "native.py",
     _HERE / "wait_states.py",
     _HERE.parent / "timing" / "cortex_m3.py",
+    _HERE.parent / "timing" / "hazard3.py",
 ]
 _VERSION = hashlib.sha256(b"".join(source.read_bytes() for source in _SOURCES)).hexdigest()[:12]
 

@@ -2,19 +2,16 @@
 
 import copy
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
-from harness.emulator.edges import Stopped
 from harness.emulator.memory import Memory
+from harness.emulator.records import Stopped
 from harness.emulator.rules import Register
 from harness.emulator.timers import TIMER_REGISTERS, Timers
 
-# Peripherals, external memory controllers, the RP2040's single-cycle port, the core's own, and ROM tables.
-RANGES = [(0x4000_0000, 1 << 29), (0xA000_0000, 1 << 16), (0xD000_0000, 1 << 20), (0xE000_0000, 1 << 20)]
-RANGES.append((0xF000_0000, 1 << 16))
 BIT_BANDS = [(0x2200_0000, 1 << 25), (0x4200_0000, 1 << 25)]  # Cortex-M3 and M4 (DDI 0439D, 3.7)
 
-_CORE_OWN = range(0xE000_0000, 0xE004_2000)
+_FIRST_PERIPHERAL = 0x4000_0000
 _DEMCR, _TRCENA = 0xE000_EDFC, 1 << 24
 _READS_OF_A_POLL = 16
 _READS_OF_A_HANG = 50_000
@@ -29,9 +26,10 @@ class Registers:
     changed: dict[int, int] = field(default_factory=dict)  # the bits that the last new value flipped
     rules: dict[int, Register] | None = None  # None refuses every peripheral, except during start-up
     timers: Timers = field(default_factory=Timers)
+    csrs: dict[int, int] = field(default_factory=dict)
 
     def copy(self) -> "Registers":
-        return replace(self, values=dict(self.values), changed=dict(self.changed), timers=copy.copy(self.timers))
+        return Registers(dict(self.values), dict(self.changed), self.rules, copy.copy(self.timers), dict(self.csrs))
 
 
 @dataclass
@@ -48,9 +46,10 @@ class Poll:
 
 class Peripherals:
     def __init__(self, memory: Memory, bit_banding: bool) -> None:
-        self._memory = memory
+        self._memory, self._own = memory, memory.layout.isa.own_registers
+        self._timers = {address for address in TIMER_REGISTERS if address in self._own}
         self._bit_bands = BIT_BANDS if bit_banding else []
-        for start, size in RANGES + self._bit_bands:
+        for start, size in memory.layout.isa.devices + self._bit_bands:
             memory.map_devices(start, start + size)
         self.starting_up = False
         self.feeds: Mapping[int, Callable[[], int]] = {}  # registers that a model's Input arrives through
@@ -83,7 +82,7 @@ class Peripherals:
         registers.values[address] = new = (old & ~(mask << shift) | (value & mask) << shift) & 0xFFFF_FFFF
         if new != old:
             registers.changed[address], self._idle_reads = new ^ old, 0
-        if address in TIMER_REGISTERS:
+        if address in self._timers:
             registers.timers.write(address, new, now, self._tracing())
             self.needs_pause = True
         if rule.write:
@@ -94,7 +93,7 @@ class Peripherals:
             self._idle_reads = 0
             return self.feeds[address]()
         registers, rule = self.registers, self._rule(address, "read of", site)
-        if address in TIMER_REGISTERS:
+        if address in self._timers:
             return rule.seen(registers.timers.read(address, now, self._tracing()))
         registers.values[address] = stored = (registers.values.get(address, 0) + rule.step) % 2**32
         value = rule.seen(stored)
@@ -114,7 +113,7 @@ class Peripherals:
 
     def _rule(self, address: int, verb: str, site: int) -> Register:
         rules = self.registers.rules
-        if rules is None and not (self.starting_up or address in _CORE_OWN):
+        if rules is None and not (self.starting_up or address in self._own):
             raise Stopped(
                 f"{verb} the peripheral register at {address:#010x}, which the emulator does not model; "
                 "pass registers={} to let peripherals act as RAM, or give the register a rule there",
@@ -127,7 +126,7 @@ class Peripherals:
         for start, size in self._bit_bands:
             if start <= address < start + size:
                 byte = start - size + (address - start >> 5)
-                if byte < RANGES[0][0] and not self._memory.permissions(byte):
+                if byte < _FIRST_PERIPHERAL and not self._memory.permissions(byte):
                     raise Stopped(f"access to {address:#010x}, the bit-band alias of {byte:#010x}, which is not RAM")
                 return byte, address >> 2 & 7
         return address, None

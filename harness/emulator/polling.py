@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from harness.emulator.chip import Chip
-from harness.emulator.edges import Stopped
+from harness.emulator.records import Stopped
 from harness.emulator.rules import Register
 from harness.firmware.image import Image
 

@@ -2,16 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from harness.emulator import wait_states
 from harness.emulator.memory import Memory
-from harness.emulator.probes import REGISTER_IDS, Probe, loads_by_pointer, read_probes, stepped_registers
-from harness.emulator.records import EXECUTE, WRITE, Check
+from harness.emulator.probes import Probe, Prober
+from harness.emulator.records import Check
 from harness.firmware.cores import Core
 from harness.timing import timing_for
+from harness.timing.hazard3 import Hazard3, loops_back
+from harness.timing.instruction import Instruction
 from harness.timing.model import Cost, divide_cost
-from harness.timing.thumb import Instruction
 
 Code = Sequence[Instruction]
 
@@ -34,13 +36,11 @@ class Price:
 class Prices:
     def __init__(self, core: Core, memory: Memory, machine: Any) -> None:
         self._timing = timing_for(core)
-        self._memory = memory
+        self._memory, self._ids = memory, memory.layout.isa.ids
+        self.literal = partial(_literal, memory)
+        self.prober = Prober(memory.layout.isa, self.literal)
         self._flash = wait_states.new_state(core.flash, self._timing.queue_bytes) if core.flash.wait_states else None
         machine["flash"] = 0 if self._flash is None else self._flash.ctypes.data
-
-    def literal(self, address: int) -> int | None:
-        """The word there, if it cannot change."""
-        return self._memory.read_word(address) if self._in_flash(address) else None
 
     def of_edge(self, before: Code, block: Code, address: int) -> Price:
         """The way from `before` to `block` at `address`. One is empty at a call's start, the other at its end."""
@@ -53,10 +53,10 @@ class Prices:
         if not (before or block):
             return price
 
-        pointers = loads_by_pointer(block, self.literal) if self._timing.minds_where_data_lies else {}
+        pointers = self.prober.loads_by_pointer(block) if self._timing.minds_where_data_lies else {}
         for probe in [probe for probe in pointers if not probe.first]:  # constants need no probe
             sites = pointers.pop(probe)
-            block = _reading_flash(block, sites) if self._in_flash(probe.offset) else block
+            block = _reading_flash(block, sites) if self._memory.in_flash(probe.offset) else block
         refill, costs = self._timing.costs(before, block, taken)
         if taken:
             price.charges.append((before[-1].address, refill))
@@ -67,6 +67,10 @@ class Prices:
             price.early.append(Probe(Check.CONDITION_CYCLES, last.address, offset=more, value=holds))
         for instruction, cost in zip(block, costs, strict=True):
             self._add_instruction(price, instruction, cost)
+        if isinstance(self._timing, Hazard3) and (outcomes := self._timing.outcomes(before, block, taken)):
+            table = sum((cycles | level << 2) << 4 * number for number, (cycles, level) in enumerate(outcomes))
+            site = before[-1].address if loops_back(before) else -1
+            price.early.append(Probe(Check.PREDICT, site, offset=taken and site >= 0, value=table))
         if pointers:
             self._add_pointers(price, before, block, taken, pointers)
         if self._flash is not None and block:
@@ -80,14 +84,14 @@ class Prices:
             price.hooked.append((site, Probe(Check.CYCLES, site, value=cost.if_executed)))
         counted = self._timing.operand_cost(instruction)
         if rule := counted or divide_cost(instruction):  # a divide is watched on every core, since it may trap
-            first, second = (REGISTER_IDS[register] for register in instruction.sources)
+            first, second = (self._ids[register] for register in instruction.sources)
             probe = Probe(Check.OPERAND_CYCLES, site, first, second, offset=counted is not None, value=rule)
             price.hooked.append((site, probe))
 
     def _add_pointers(self, price: Price, before: Code, block: Code, taken: bool, loads: dict[Probe, set[int]]) -> None:
         """What the loads through each pointer add if it points into flash."""
         loops = _target(block[-1]) == block[0].address
-        loops = loops and {probe.first for probe in loads} <= stepped_registers(block, self.literal)
+        loops = loops and {probe.first for probe in loads} <= self.prober.stepped_registers(block)
         price.repeats = loops and bool(before) and (before[0].address, len(before)) == (block[0].address, len(block))
         if price.repeats:
             return
@@ -98,11 +102,11 @@ class Prices:
                 price.early.append(probe._replace(value=more))
 
     def _add_wait_states(self, price: Price, block: Code, costs: list[Cost], jumped: bool) -> None:
-        reads = read_probes(block, self.literal)
+        reads = self.prober.read_probes(block)
         to_go = sum(cost.cycles for cost in costs)
         for instruction, cost in zip(block, costs, strict=True):
             site, size = instruction.address, instruction.size
-            if self._in_flash(site):
+            if self._memory.in_flash(site):
                 price.early.append(Probe(Check.FETCH, site, shift=size, offset=to_go - cost.wait, value=jumped))
             if site in reads and reads[site][1]:
                 price.hooked.append((site, reads[site][0]))
@@ -114,8 +118,10 @@ class Prices:
         refill, costs = self._timing.costs(before, block, taken)
         return refill + sum(cost.cycles for cost in costs)
 
-    def _in_flash(self, address: int) -> bool:
-        return self._memory.permissions(address) & (EXECUTE | WRITE) == EXECUTE
+
+def _literal(memory: Memory, address: int) -> int | None:
+    """The word there, if it cannot change."""
+    return memory.read_word(address) if memory.in_flash(address) else None
 
 
 def _target(instruction: Instruction) -> int | None:

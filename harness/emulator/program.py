@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 import numpy as np
-from unicorn import arm_const
 
 from harness.calling.plan import VALUE_OFFSET, Argument, Plan, Role, linked
 from harness.calling.slots import Word
@@ -30,7 +29,8 @@ def make_program(
     plan: Plan, given: bytes, memory: Memory, stack_pointer: int, buffers: tuple[Buffer, ...] | None = None
 ) -> Program:
     """`buffers` are those of the same program in another engine."""
-    entry_sp = (stack_pointer & -8) - plan.stacked_bytes
+    isa = memory.layout.isa
+    entry_sp = (stack_pointer & -isa.stack_alignment) - plan.stacked_bytes
     buffers = buffers or memory.allocate([(argument.form.name, argument.form.nbytes) for argument in plan.buffers])
     placed = dict(zip(plan.buffers, buffers, strict=True))
     addresses = {argument: buffer.address for argument, buffer in placed.items()}
@@ -42,7 +42,7 @@ def make_program(
 
     def put(word: Word, value: int, from_row: bool = False) -> None:
         if isinstance(word, str):
-            before.append((Action.LOAD_REGISTER if from_row else Action.SET_REGISTER, register_id(word), value, 4))
+            before.append((Action.LOAD_REGISTER if from_row else Action.SET_REGISTER, isa.register_id(word), value, 4))
         else:
             home = memory.host_address(entry_sp + word)
             before.append((Action.LOAD_MEMORY if from_row else Action.SET_WORD, home, value, 4))
@@ -63,8 +63,8 @@ def make_program(
             else:
                 put(word, int.from_bytes(constants[offset : offset + 4], "little"))
     put("sp", entry_sp)
-    put("lr", memory.return_address | 1)
-    put("r12", plan.function.address | 1)
+    put(isa.link, memory.return_address | isa.code_bit)
+    put(isa.scratch, plan.function.address | isa.code_bit)
     # Unicorn clears four bits of s0 when s1 is written, and so on for every pair: write the higher one first.
     before.sort(key=lambda move: -move[1])
 
@@ -90,10 +90,6 @@ def make_program(
             raise HarnessError(f"{form.name} ({form.nbytes:,} bytes at {at:#010x}) is not in RAM; correct at=")
 
     for number, word in enumerate(plan.value_words):
-        after.append((Action.STORE_REGISTER, register_id(str(word)), VALUE_OFFSET + 4 * number, 4))
+        after.append((Action.STORE_REGISTER, isa.register_id(str(word)), VALUE_OFFSET + 4 * number, 4))
     pointers, moves = plan.pointers(Role.INPUT, addresses), np.array(before + after, MOVE)
     return Program(plan, buffers, filled, pointers, variables, feeds, moves, len(before), entry_sp)
-
-
-def register_id(name: str) -> int:
-    return int(getattr(arm_const, f"UC_ARM_REG_{name.upper()}"))

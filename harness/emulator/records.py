@@ -4,7 +4,7 @@ import enum
 
 import numpy as np
 
-PAGE_BITS = 10  # Unicorn's page size on Cortex-M
+PAGE_BITS = 10  # of the page table. It is Unicorn's page size on Cortex-M; on RISC-V, four go together
 PAGE = 1 << PAGE_BITS
 
 # The low bits of a page table entry. The rest is the page's offset in the arena.
@@ -19,6 +19,14 @@ UNALIGN_TRP, DIV_0_TRP, FPU_ACCESS = 1 << 3, 1 << 4, 0xF << 20
 NOWHERE, HOOKED, FORGOTTEN = 0, -1, -2
 
 
+class Stopped(Exception):
+    """A run ended early. Without a `cause`, the machine's `stop` tells it. Without a `site`, the last block did it."""
+
+    def __init__(self, cause: str | None = None, site: int | None = None) -> None:
+        self.cause = cause
+        self.site = site
+
+
 class Stop(enum.IntEnum):
     """Why the hooks stopped the engine."""
 
@@ -27,6 +35,7 @@ class Stop(enum.IntEnum):
     PAUSE = enum.auto()
     NEW_EDGE = enum.auto()
     NEW_CODE = enum.auto()
+    SERVE = enum.auto()
     # The rest are faults.
     HANG = enum.auto()
     STACK_OVERFLOW = enum.auto()
@@ -50,10 +59,14 @@ class Check(enum.IntEnum):
     NEXT_ROW = enum.auto()
     FPU_ON = enum.auto()
     CYCLES = enum.auto()  # add `value`
-    OPERAND_CYCLES = enum.auto()  # `value` is a timing.thumb.OperandCost, which counts if `offset` is 1
+    OPERAND_CYCLES = enum.auto()  # `value` is a timing.instruction.OperandCost, which counts if `offset` is 1
     CONDITION_CYCLES = enum.auto()  # add `offset` if bit NZCV of `value` is set
     SAME_CODE = enum.auto()  # `shift` bytes at host address `offset` still equal those at `value`
     YIELD = enum.auto()  # Unicorn is about to call a YIELD invalid, with PC at `value`
+    SERVE = enum.auto()  # stop, so that Python runs the instruction
+    PREDICT = (
+        enum.auto()
+    )  # `value` has a hazard3.Outcome for each level; a loop's branch is at `site`, taken if `offset`
     FLASH_CYCLES = enum.auto()  # add `value` if the operand is an address in flash
     FETCH = enum.auto()  # of `shift` bytes from flash, `offset` cycles before the edge ends; `value` is 1 after a jump
     READ = enum.auto()  # the operand is an address, perhaps in flash, and `value` a number of bytes
@@ -88,6 +101,9 @@ MACHINE = record(
     "word address "  # scratch for register values, and the address of this record and so of that scratch
     "previous cycles instructions limit edges edge_mask flash_cycles "  # all that a plain block needs
     "pause_at max_cycles row_cycles entry_sp lowest_sp stack_floor yield_at new_branches "
+    "retired "  # the instructions of earlier rows
+    "predicted level "  # the branch that Hazard3 would predict, and the state of its buffer
+    "pc_id sp_id it_id page "  # see isa.py
     "stop site detail "  # a Stop, the instruction at fault, and an address or block that goes with it
     "accessor "  # the instruction that last reached for a peripheral
     "scene "  # a Unicorn context for the registers at a BAD_TAIL

@@ -1,17 +1,23 @@
-"""Arm semihosting, as a console that can only be written to. No operation reaches the host's files or shell.
+"""Semihosting, as a console that can only be written to. No operation reaches the host's files or shell.
 
-Source: "Semihosting for AArch32 and AArch64", in Arm's abi-aa.
+Source: "Semihosting for AArch32 and AArch64", in Arm's abi-aa. RISC-V uses the same operations.
 """
 
 import struct
 
-from harness.emulator.edges import Stopped
 from harness.emulator.memory import Memory
+from harness.emulator.records import Stopped
 
 _OPEN, _CLOSE, _WRITEC, _WRITE0, _WRITE, _READ = 1, 2, 3, 4, 5, 6
 _ISTTY, _FLEN, _ERRNO, _GET_CMDLINE, _HEAPINFO, _EXIT, _EXIT_EXTENDED = 0x09, 0x0C, 0x13, 0x15, 0x16, 0x18, 0x20
 _CONSOLE, _EACCES = 1, 13
 _KEPT_BYTES = 1 << 20
+_RISCV_CALL = struct.pack("<3I", 0x01F0_1013, 0x0010_0073, 0x4070_5013)
+
+
+def is_riscv_call(memory: Memory, site: int) -> bool:
+    """Two shifts that do nothing mark such an `ebreak`."""
+    return memory.holds(site - 4, 12) and memory.read(site - 4, 12) == _RISCV_CALL
 
 
 def serve(operation: int, block: int, memory: Memory, output: bytearray, site: int) -> int:

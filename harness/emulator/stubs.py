@@ -24,13 +24,17 @@ from harness.firmware.types import Kind
 class Stub:
     address: int
     description: str
-    places: list[Words]  # of the arguments
+    places: list[tuple[Words, int]]  # of the arguments, each with its size if it is passed by reference
     value_words: Words | None  # None if the result goes to memory, whose address is the first argument
     result: bytes | Callable[[list[Array]], bytes]
 
     def run(self, engine: Engine) -> None:
         """Take the arguments and leave the result, as the function would."""
-        raw = [np.frombuffer(b"".join(map(engine.argument_word, words)), np.uint8) for words in self.places]
+        raw = []
+        for words, size in self.places:
+            data = b"".join(map(engine.argument_word, words))
+            data = engine.memory.read_checked(int.from_bytes(data, "little"), size) if size else data
+            raw.append(np.frombuffer(data, np.uint8))
         home = raw.pop(0).view("<u4").item() if self.value_words is None else None
         data = self.result(raw) if callable(self.result) else self.result
         if home is not None:
@@ -52,7 +56,8 @@ def make_stub(expressions: Expressions, name: str, result: Any) -> Stub:
     parameters = function.signature.parameters if function.signature else None
     types = [] if not callable(result) else [WORD] * 4 if parameters is None else [ctype for _, ctype in parameters]
     value_words = () if returns.kind is Kind.VOID else abi.place_result(slot_of(returns, image.abi))
-    places = abi.place([Slot(4, 4)] * (value_words is None) + [slot_of(ctype, image.abi) for ctype in types])[0]
+    slots = [Slot(4, 4)] * (value_words is None) + [slot_of(ctype, image.abi) for ctype in types]
+    places = [(words, slot.size * slot.by_reference) for words, slot in zip(abi.place(slots)[0], slots, strict=True)]
 
     def pack(value: Any) -> bytes:
         if returns.kind is Kind.VOID:

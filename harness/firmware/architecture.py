@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.errors import HarnessError
+from harness.firmware import riscv
 from harness.firmware.cores import CORES, Core
 from harness.firmware.dwarf import reading
 
@@ -26,19 +27,25 @@ _EF_ARM_ABI_FLOAT_HARD = 0x400
 
 class Architecture:
     def __init__(self, elf: Any, path: Path) -> None:
-        if elf["e_machine"] not in ("EM_ARM", "EM_AVR") or elf.elfclass != 32 or not elf.little_endian:
+        self.is_riscv = bool(elf["e_machine"] == "EM_RISCV")
+        if self.is_riscv:
+            riscv.check_abi(elf, path)
+        if elf["e_machine"] not in ("EM_ARM", "EM_AVR", "EM_RISCV") or elf.elfclass != 32 or not elf.little_endian:
             order = "" if elf.little_endian else "big-endian "
             raise HarnessError(
                 f"{path} is built for {order}{elf.get_machine_arch()}; "
-                "expected little-endian Arm Cortex-M or AVR, so pass the cross-compiled firmware"
+                "expected little-endian Arm Cortex-M, RISC-V or AVR, so pass the cross-compiled firmware"
             )
         self._elf = elf
         self._path = path
         self.is_avr = bool(elf["e_machine"] == "EM_AVR")
-        self.abi = "avr" if self.is_avr else "aapcs-vfp" if elf["e_flags"] & _EF_ARM_ABI_FLOAT_HARD else "aapcs"
+        arm = "aapcs-vfp" if elf["e_flags"] & _EF_ARM_ABI_FLOAT_HARD else "aapcs"
+        self.abi = "avr" if self.is_avr else "ilp32" if self.is_riscv else arm
 
     def core(self) -> Core:
         """The core that the image was built for; where it names only an architecture, that one's slowest core."""
+        if self.is_riscv:
+            return riscv.core_for(self._attributes.get("TAG_ARCH"), self._path)
         self.check_emulable()
         architecture = self._attributes.get("TAG_CPU_ARCH")
         if architecture is None:
@@ -60,7 +67,15 @@ class Architecture:
         except HarnessError:
             return None
 
+    def check_core(self, core: Core) -> None:
+        if core.is_riscv != self.is_riscv:
+            own = "RISC-V" if self.is_riscv else "Arm"
+            raise HarnessError(f"{self._path} is built for {own}, which {core.name} cannot run; name another core")
+
     def check_emulable(self) -> None:
+        if self.is_riscv:
+            self.core()
+            return
         if self.is_avr:
             raise HarnessError(
                 f"{self._path} is built for AVR, which the emulator cannot run; use BOARD@simavr or a board"
@@ -78,11 +93,12 @@ class Architecture:
 
     @cached_property
     def _attributes(self) -> dict[str, Any]:
+        kind, name = ("SHT_RISCV_ATTRIBUTES", "riscv") if self.is_riscv else ("SHT_ARM_ATTRIBUTES", "aeabi")
         with reading(self._path):
             return {
                 attribute.tag: attribute.value
-                for section in self._elf.iter_sections("SHT_ARM_ATTRIBUTES")
-                for vendor in section.iter_subsections("aeabi")
+                for section in self._elf.iter_sections(kind)
+                for vendor in section.iter_subsections(name)
                 for scope in vendor.iter_subsubsections()
                 for attribute in scope.iter_attributes()
             }

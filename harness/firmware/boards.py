@@ -61,7 +61,7 @@ def platform_named(text: "str | Platform", base: Path | None = None) -> Platform
     if isinstance(text, Platform):
         return text
     name, _, where = str(text).partition("@")
-    if name.lower().startswith("cortex-"):
+    if name.lower().startswith("cortex-") or name.lower() in CORES:
         return Platform(core_named(name).name, where or "emulator")
     own = (base or Path()) / name
     path = TARGETS / name if Path(name).name == name and (TARGETS / name / "board.toml").is_file() else own
@@ -118,10 +118,11 @@ def _read_folder(path: Path) -> BoardFolder:
         required = {"machine": str, "icount_shift": int, "ticks_per_instruction": int | float}
         check_table(table["qemu"], required, {"serial": int}, f"[qemu] in {file}")
         table["qemu"] = Qemu(**table["qemu"])
-    if not table["core"].startswith("atmega"):
-        table["core"] = _with_multiplier(core_named(table["core"]), table.pop("multiply_cycles", None), file).name
-    elif table.keys() & {"multiply_cycles", "flash"}:
+    core = None if table["core"].startswith("atmega") else core_named(table["core"])
+    if (core is None or core.is_riscv) and table.keys() & {"multiply_cycles", "flash"}:
         raise HarnessError(f"{file}: multiply_cycles and [flash] are for Cortex-M; remove them")
+    if core is not None:
+        table["core"] = _with_multiplier(core, table.pop("multiply_cycles", None), file).name
     if "flash" in table:
         table["flash"] = _read_flash(table["flash"], f"[flash] in {file}")
     return BoardFolder(path, **table)

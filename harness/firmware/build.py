@@ -102,9 +102,14 @@ def _recipe(
     if folder is None and platform.where != "emulator":
         raise HarnessError(f"{platform} is a bare core, which has no serial port to build for; name a board instead")
     is_avr = core.startswith("atmega")
-    shared = TARGETS / ("avr" if is_avr else "cortex-m")
+    extensions = "" if is_avr else core_named(core).extensions
+    shared = TARGETS / ("avr" if is_avr else "riscv" if extensions else "cortex-m")
     if is_avr:
         recipe = _gcc(compiler or "avr-gcc", [f"-mmcu={core}", "-gdwarf-4", "-std=gnu11"], ["-lm"])
+    elif compiler and extensions:  # the older specification has Zicsr in I, so GCC finds the libraries for -march
+        recipe = _gcc(compiler, ["-misa-spec=2.2", f"-march=rv32{extensions}", "-mabi=ilp32"], ["-nostartfiles", "-lm"])
+        if not os.path.isabs(_run([*recipe.command, *flags, "-print-file-name=libm.a"], "the image")):
+            recipe.link_flags = ["-nostdlib", "-lgcc"]  # Debian's comes without a C library
     elif compiler:
         fpu = core_named(core).fpu
         floats = ["-mfloat-abi=hard", f"-mfpu={fpu}"] if fpu else ["-mfloat-abi=soft"]
@@ -115,7 +120,7 @@ def _recipe(
         recipe.scripts = [Path(script or (folder.path if folder else TARGETS / "bare") / "link.ld").absolute()]
     if not is_avr:  # avr-gcc's own script could not tell the user's functions from the rest, so there all stay
         recipe.link_flags += ["-Wl,--gc-sections", "-Wl,-e,0"]
-        recipe.scripts.append(shared / "sections.ld")
+        recipe.scripts.append(TARGETS / "common" / "sections.ld")
     recipe.sources = files
     recipe.command += _FLAGS
     if folder:
@@ -135,10 +140,13 @@ def _zig(core: Core) -> _Recipe:
         raise HarnessError(
             'there is no C compiler; install mcu-harness with its "build" extra, or pass compiler="arm-none-eabi-gcc"'
         ) from None
-    # The hard-float ABI alone still computes in software: the FPU must be named too.
-    abi, features = ("eabihf", _ZIG_FPUS[core.fpu]) if core.fpu else ("eabi", "")
-    cpu = core.cpu.replace("-", "_") + features + ("+dsp" if core.cpu == "cortex-m33" else "")
-    target = ["-target", f"thumb-freestanding-{abi}", f"-mcpu={cpu}"]
+    if core.is_riscv:
+        cpu = "+".join(["generic_rv32", *core.extensions[1:], "zicsr", "zifencei"])
+        target = ["-target", "riscv32-freestanding-none", f"-mcpu={cpu}"]
+    else:  # the hard-float ABI alone still computes in software: the FPU must be named too
+        abi, features = ("eabihf", _ZIG_FPUS[core.fpu]) if core.fpu else ("eabi", "")
+        cpu = core.cpu.replace("-", "_") + features + ("+dsp" if core.cpu == "cortex-m33" else "")
+        target = ["-target", f"thumb-freestanding-{abi}", f"-mcpu={cpu}"]
     return _Recipe([sys.executable, "-m", "ziglang", "cc", *target, *_ZIG_FLAGS], version, [])
 
 
@@ -181,10 +189,11 @@ def _prerequisites(rule: str) -> list[str]:
     return [os.path.abspath(re.sub(r"\\([ #])", r"\1", word).replace("$$", "$")) for word in words]
 
 
-def _run(command: list[str], subject: str) -> None:
+def _run(command: list[str], subject: str) -> str:
     done = subprocess.run(command, capture_output=True, text=True, errors="replace")
     if done.returncode:
         raise HarnessError(f"cannot build {subject}:\n{(done.stderr + done.stdout).strip()}")
+    return done.stdout.strip()
 
 
 def _fingerprint(files: list[str]) -> str:

@@ -1,4 +1,4 @@
-"""The cores that images are built for, named as GCC's `-mcpu` names them."""
+"""The cores that images are built for, named as GCC's `-mcpu` or `-march` names them."""
 
 import re
 from dataclasses import dataclass
@@ -31,6 +31,11 @@ class Core:
     fpu: str | None = None  # as GCC's `-mfpu` names it
     multiply_cycles: int = 1
     flash: Flash = Flash()
+    extensions: str = ""  # the letters of a RISC-V core
+
+    @property
+    def is_riscv(self) -> bool:
+        return bool(self.extensions)
 
     @property
     def cpu(self) -> str:
@@ -45,7 +50,7 @@ class Core:
     @property
     def is_modelled(self) -> bool:
         """If not, only its instructions are counted."""
-        return self.cpu not in ("cortex-m7", "cortex-m23")
+        return not self.cpu.startswith(("cortex-m7", "cortex-m23", "rv32"))
 
     @property
     def cycle_source(self) -> str:
@@ -70,6 +75,8 @@ CORES = {
         Core("cortex-m23", "cortex-m33"),  # Unicorn has no Cortex-M23
         Core("cortex-m33", "cortex-m33", "fpv5-sp-d16"),
         Core("cortex-m33+nofp", "cortex-m33"),
+        *(Core(f"rv32{letters}", "rv32", extensions=letters) for letters in ("i", "im", "imc", "imac")),
+        Core("hazard3", "rv32", extensions="imac"),
     ]
 }
 _SPELLINGS = {"cortex-m0+": "cortex-m0plus", "cortex-m4f": "cortex-m4"}

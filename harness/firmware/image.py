@@ -16,6 +16,7 @@ from elftools.elf.constants import SH_FLAGS
 from elftools.elf.elffile import ELFFile
 
 from harness.errors import Fault, HarnessError
+from harness.firmware import riscv
 from harness.firmware.architecture import Architecture
 from harness.firmware.dwarf import DebugInfo, Signature
 from harness.firmware.files import read_firmware
@@ -27,6 +28,7 @@ from harness.firmware.unwind import Unwinder
 
 AVR_RAM, _AVR_EEPROM = 0x80_0000, 0x81_0000  # where avr-gcc puts them among its addresses
 
+_RESET_HANDLERS = ("_start", "_reset_handler", "Reset_Handler", "reset_handler")  # of RISC-V, if not the entry point
 _CONSTRUCTOR_TYPES = ("SHT_PREINIT_ARRAY", "SHT_INIT_ARRAY")
 
 
@@ -101,7 +103,7 @@ class Image:
 
     def stack_floor(self, pointer: int) -> int:
         """The end of the nearest data below a stack. A section or array that holds the pointer is the stack itself."""
-        ends = [s.end for s in self.sections if s.in_ram and "stack" not in s.name.lower()]
+        ends = [s.end for s in self.sections if "stack" not in s.name.lower()]
         ends += [symbol.address + symbol.size for symbol in self.symbols if symbol.is_variable]
         return max((end for end in ends if end < pointer), default=0)
 
@@ -191,12 +193,20 @@ class Image:
 
     @cached_property
     def vectors(self) -> tuple[int, int] | None:
-        """The first stack pointer and the reset handler, if the image has a vector table."""
+        """The first stack pointer and the reset handler, if the image has start-up code. The first is 0 if unknown."""
+        if self.architecture.is_riscv:
+            entry, start = self._elf["e_entry"], self.address_of("_start")
+            named = [address for name in _RESET_HANDLERS if (address := self.address_of(name)) is not None]
+            plain = (0, start) if start is not None and entry in (0, start) else None
+            return riscv.first_stack([entry] * bool(entry) + named, self._stored_at) or plain
         for section in self.sections:
             if section.address == self.vector_table and section.data:
                 stack, reset = struct.unpack_from("<II", section.data)
                 return stack, reset - 1
         return None
+
+    def _stored_at(self, address: int, size: int) -> bytes:
+        return b"".join(s.data[address - s.address :][:size] for s in self.sections if s.address <= address < s.end)
 
     @cached_property
     def vector_table(self) -> int | None:

@@ -71,7 +71,7 @@ def read_symbols(elf: Any, table: Any) -> list[Symbol]:
         kind, is_global = info & 15, info >> 4 != 0
         if kind == _STT_FILE:
             file = name
-        elif section and name and kind <= _STT_FUNC and not name.startswith("$"):
+        elif section and name and kind <= _STT_FUNC and not name.startswith(("$", ".L")):  # the assembler's own
             label = kind == 0 and is_global and section in executable  # assembly without a .type line
             is_code = kind == _STT_FUNC or label
             address = value & ~1 if is_code else value

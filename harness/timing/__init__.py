@@ -6,6 +6,7 @@ from harness.firmware.cores import Core
 from harness.timing.cortex_m0 import CortexM0
 from harness.timing.cortex_m3 import CortexM3
 from harness.timing.cortex_m33 import CortexM33
+from harness.timing.hazard3 import Hazard3
 from harness.timing.model import Timing
 from harness.timing.unmodelled import Unmodelled
 
@@ -18,6 +19,7 @@ _MODELS: dict[str, Callable[[Core], Timing]] = {
     "cortex-m3": CortexM3,
     "cortex-m4": CortexM3,
     "cortex-m33": lambda _: CortexM33(),
+    "hazard3": lambda _: Hazard3(),
 }
 
 

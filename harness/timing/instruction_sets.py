@@ -3,7 +3,8 @@
 import re
 
 from harness.firmware.cores import Core
-from harness.timing.thumb import Instruction
+from harness.timing.instruction import Instruction
+from harness.timing.riscv import ATOMIC, MULTIPLY
 
 SYSTEM = {"mrs", "msr", "dmb", "dsb", "isb"}
 
@@ -20,6 +21,11 @@ _BASELINE = re.compile(r"(b|movw|movt|[su]div|clrex|(ldrex|strex|lda|stl|ldaex|s
 def refusal(core: Core, instruction: Instruction) -> str | None:
     """Why the core would fault on the instruction, if it would."""
     name, text = instruction.name, instruction.text
+    if core.is_riscv:
+        needed = "c" * (instruction.size == 2) + "m" * (name in MULTIPLY) + "a" * (name in ATOMIC)
+        return next(
+            (f"it needs the {letter.upper()} extension" for letter in needed if letter not in core.extensions), None
+        )
     if core.is_baseline:
         armv6m = core.cpu != "cortex-m23"
         wide = instruction.size == 4 and name not in {*SYSTEM, "bl", "udf"}

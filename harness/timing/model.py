@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-from harness.timing.thumb import Instruction, OperandCost
+from harness.timing.instruction import Instruction, OperandCost
 
 
 class Cost(NamedTuple):

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from harness.timing.instruction import Instruction
 from harness.timing.model import Cost
-from harness.timing.thumb import Instruction
 
 
 class Unmodelled:

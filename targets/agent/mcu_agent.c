@@ -51,6 +51,10 @@ static struct {
 __attribute__((naked)) static void mcu_agent_yardstick(void) { __asm__("mov r0, sp\n bx lr"); }
 #define FLASH_BYTE(address) (*(const volatile uint8_t *)(address))
 #define RESTART() (*(volatile uint32_t *)0xE000ED0C = 0x05FA0004) /* AIRCR.SYSRESETREQ */
+#elif defined(__riscv)
+__attribute__((naked)) static void mcu_agent_yardstick(void) { __asm__("mv a0, sp\n ret"); }
+#define FLASH_BYTE(address) (*(const volatile uint8_t *)(address))
+#define RESTART() __asm__("csrci mstatus, 8\n tail _start") /* the architecture has no reset for software */
 #elif defined(__AVR__)
 #include <avr/pgmspace.h>
 __attribute__((naked)) static void mcu_agent_yardstick(void) { __asm__("in r24, __SP_L__\n in r25, __SP_H__\n ret"); }
