@@ -1,4 +1,4 @@
-"""Start-up, and how time grows from a usual size to ten times that. The sources and tests are generated."""
+"""Start-up, and how time grows from a usual size to ten times that. The sources and tests are generated. Linux only."""
 
 import subprocess
 import sys
@@ -22,10 +22,10 @@ def test_sum(mcu, number):
     harness.assert_agrees(model, lambda x: x.sum(1), inputs=np.arange(100).reshape(25, 4))
 """
 SWEEP = """
-import harness, numpy as np, resource, sys
+import harness, numpy as np, sys
 model = harness.Emulator(sys.argv[1]).model("sum", harness.Input(np.int8, 4, min_value=0, max_value=%d), 4)
 harness.assert_agrees(model, lambda x: x.sum(1), inputs="all")
-print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1000)
+print(int(open("/proc/self/status").read().partition("VmHWM:")[2].split()[0]) // 1000)
 """
 
 

@@ -56,7 +56,7 @@ class Gate:
         self._problems: list[str] = []
         self._baseline = self._load(files.get("baseline"))
         saved = files.get("save_baseline")
-        earlier = self._baseline or self._load(saved if saved and saved.exists() else None)
+        earlier = self._baseline or self._load(saved if saved and _has_contents(saved) else None)
         self._entries = {entry.key: entry for entry in self._baseline.entries} if self._baseline else {}
         self._seeds = {e.key: e.seed for e in earlier.entries if e.seed is not None} if earlier else {}
         if config.getoption("mcu_seed"):
@@ -214,7 +214,9 @@ class Gate:
             )
         targets, tests, fresh = {key.target for key in entries}, {key.test for key in entries}, len(entries)
         with lock_for(path):
-            earlier = record.load(path, "baseline") if path.exists() else Record(record.VERSION, "baseline", {}, [])
+            earlier = (
+                record.load(path, "baseline") if _has_contents(path) else Record(record.VERSION, "baseline", {}, [])
+            )
             for old in earlier.entries:
                 absent = old.test in self._skipped or old.test in self._deselected or self._filters()
                 if old.target not in targets or (old.test not in tests and (absent or self._is_left_out(old.key))):
@@ -265,6 +267,10 @@ class Gate:
 
     def _is_typed(self, text: str) -> bool:
         return any(text in str(argument) for argument in self._config.invocation_params.args)
+
+
+def _has_contents(path: Path) -> bool:
+    return path.exists() and path.stat().st_size > 0
 
 
 def _selects(here: Path, argument: str, path: Path, key: Key) -> bool:

@@ -26,6 +26,7 @@ from harness.firmware.symbols import Symbol
 from harness.profile import Coverage, Profile, write_lcov
 from harness.results import Call, Results, Tally
 
+MAX_BATCH_BYTES = 4 << 30  # of inputs and outputs
 _VALUE = "return value"
 
 
@@ -310,6 +311,10 @@ class Model(ABC):
         batches = self.batches(*inputs)
         if not len(batches[0]):
             raise HarnessError(f"{self.name} got no inputs; pass at least one row")
+        if (nbytes := len(batches[0]) * sum(s.nbytes for s in (*self.inputs, *self.outputs))) > MAX_BATCH_BYTES:
+            raise HarnessError(
+                f"this batch of {self.name} needs {nbytes:,} bytes; the limit is {MAX_BATCH_BYTES:,}, so run it in parts"
+            )
         try:
             results = self._predict(batches, stream, started)
         except Fault as fault:

@@ -75,6 +75,12 @@ def test_callbacks_stay_in_order(make_model, monkeypatch):
         harness.assert_budget(model, cycles=1e9, inputs="all", executor=pool)
 
 
+def test_batch_past_the_limit_is_refused_at_once(compile_text):
+    model = harness.Emulator(compile_text(SOURCE)).model("work", Input(np.uint8, 2), 0, Output(np.uint32, 1 << 20))
+    with pytest.raises(HarnessError, match="the limit is 4,294,967,296"):
+        model.run(EVERYTHING)
+
+
 def test_xdist_workers_share_the_cores(monkeypatch):
     monkeypatch.delenv("MCU_HARNESS_THREADS", raising=False)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(8), raising=False)

@@ -122,6 +122,7 @@ def _compare(old: Entry, new: Entry, old_build: Build, new_build: Build) -> Iter
     limits, key, pairs = DEFAULTS | new.limits, new.key, list(zip(old.cases, new.cases, strict=True))
     digests = old.digests and new.digests and old.digests.inputs == new.digests.inputs and (old.digests, new.digests)
     searched = old_build.flash_sha256 != new_build.flash_sha256  # or else what a search adds is only its luck
+    searched &= bool(digests) or new.check not in ("run", "stream")  # a test's own inputs have no seed of ours
 
     def growth(metric: str, what: str, before: float, after: float, noise: float = 0) -> Iterator[Finding]:
         if abs(after - before) > noise:
