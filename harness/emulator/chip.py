@@ -259,9 +259,9 @@ class Chip(Engine):
         """The meter counts a block as it enters it. This much of that is still to come."""
         key = int(self.machine["previous"])
         if (key, site) not in self._rests:
-            charges = next((dict(found) for (_, block), found in self.edges.charges.items() if block == key), {})
-            later = [instruction.address for instruction in self.edges.blocks.get(key, ())]
-            self._rests[key, site] = sum(charges.get(address, 0) for address in later if address >= site)
+            charges = next((found for (_, block), found in self.edges.charges.items() if block == key), [])
+            own = charges[len(charges) - len(self.edges.blocks.get(key, ())) :]  # the first may be the branch to it
+            self._rests[key, site] = sum(cycles for address, cycles in own if address >= site)
         return self._rests[key, site]
 
     def _serve(self) -> int | None:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from harness.calling.values import Array
+from harness.emulator.hook_ranges import HookRanges
 from harness.emulator.isa import Block, Decoder
 from harness.emulator.memory import Memory
 from harness.emulator.prices import Prices
@@ -47,6 +48,7 @@ class Edges:
         self.blocks = {FORGOTTEN: last} if last else {}
         self._machine["previous"] = FORGOTTEN if last else NOWHERE
         self.hooked.clear()
+        self._ranges = HookRanges()
         self.traps_unaligned = self._isa.checks_alignment(self._core, self._memory.read_word)
         self._ram_code: dict[int, Array] = {}
         self._probes: dict[tuple[int, int], Array] = {}  # the table holds only their addresses
@@ -88,8 +90,8 @@ class Edges:
             for block, code in self._ram_code.items()
         )
 
-    def learn(self, previous: int, key: int, decode: Decoder, add_hook: Callable[[int], None]) -> None:
-        """Add the edge between two blocks. `add_hook` is given each address that newly needs a code hook."""
+    def learn(self, previous: int, key: int, decode: Decoder, add_hook: Callable[[int, int], None]) -> None:
+        """Add the edge between two blocks. `add_hook` is given the first and last address of each new code hook."""
         address = key & 0xFFFF_FFFF
         block = self.blocks[key] = self.blocks.get(key) or self._decode(key, decode)
         returning = address == self._memory.return_address
@@ -119,10 +121,10 @@ class Edges:
 
         more_early, more_hooked = self._prices.prober.memory_probes(block, self.traps_unaligned)
         more_hooked += [(i.address, Probe(Check.SERVE, i.address)) for i in block if i.name in self._isa.served]
-        self._put(previous, key, cycles, len(block), early + more_early, price.repeats)
+        self._put(previous, key, cycles, len(block), early + more_early + price.fetches, price.repeats)
+        for first, last in self._ranges.cover(block, {site for site, _ in hooked + more_hooked}):
+            add_hook(first, last)
         for site, probe in hooked + more_hooked:
-            if site not in self.hooked:
-                add_hook(site)
             self.hooked[site][probe.check] = probe
             self._put(HOOKED, site | 1 << 32, 0, 0, list(self.hooked[site].values()))
 

@@ -46,7 +46,7 @@ class Engine:
         self.memory = Memory(layout, image, self.machine)
         self.edges = Edges(core, self.memory, self.machine)
         self._program: Program | None = None
-        self._code_hooks: dict[int, ctypes.c_size_t] = {}
+        self._code_hooks: dict[tuple[int, int], ctypes.c_size_t] = {}
         self._block_hook = ctypes.c_size_t()
         self._meter: tuple[Any, int] = meter, self._data  # what counts, and the record that it is given
         self._tracer: Any = None
@@ -265,8 +265,8 @@ class Engine:
         for handle in (self._block_hook, *self._code_hooks.values()):
             uclib.uc_hook_del(self.uc._uch, handle)
         self._hook_blocks()
-        for address in self._code_hooks:
-            self._hook_instruction(address)
+        for first, last in self._code_hooks:
+            self._hook_instructions(first, last)
         self.uc.ctl_flush_tb()
 
     def _hook_blocks(self) -> None:
@@ -298,20 +298,19 @@ class Engine:
         if self.edges.outdated():
             self.forget_code()
             return
-        self.edges.learn(int(self.machine["previous"]), block, decode, self._hook_instruction)
+        self.edges.learn(int(self.machine["previous"]), block, decode, self._hook_instructions)
 
     def forget_code(self) -> None:
         """Unicorn never notices that code has changed under its translation."""
         self.edges.clear()
-        for address, handle in list(self._code_hooks.items()):
-            del self._code_hooks[address]
-            uclib.uc_hook_del(self.uc._uch, handle)
+        while self._code_hooks:
+            uclib.uc_hook_del(self.uc._uch, self._code_hooks.popitem()[1])
         self.uc.ctl_flush_tb()
 
-    def _hook_instruction(self, address: int) -> None:
-        self._code_hooks[address] = handle = ctypes.c_size_t()
-        self._add_hook(unicorn.UC_HOOK_CODE, self._meter[0].on_instruction, handle, address, address, self._meter[1])
-        self.uc.ctl_remove_cache(address, address + 2)  # a new hook misses code that is translated already
+    def _hook_instructions(self, first: int, last: int) -> None:
+        self._code_hooks[first, last] = handle = ctypes.c_size_t()
+        self._add_hook(unicorn.UC_HOOK_CODE, self._meter[0].on_instruction, handle, first, last, self._meter[1])
+        self.uc.ctl_remove_cache(first, last + 2)  # a new hook misses code that is translated already
 
     def _add_hook(
         self, kind: int, function: int, handle: Any = None, first: int = 1, last: int = 0, data: int = 0

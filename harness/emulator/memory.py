@@ -56,12 +56,12 @@ class Memory:
         for start, end in [*layout.flash, (self.return_address, self.return_address + page)]:
             self.map(start, end, READ | EXECUTE)
         self.arena[: self._used] = 0xFF  # erased flash
-        first_ram = self._used
+        self.flash_bytes = self._used
         for start, end in layout.ram:
             self.map(start, end, READ | WRITE | EXECUTE)
         for start in layout.isa.own_memory:
             self.map(start, start + page, READ | WRITE)
-        self.ram = self.arena[first_ram : self._used]
+        self.ram = self.arena[self.flash_bytes : self._used]
         self._next_buffer = _FIRST_BUFFER
         self._code = [(self.return_address, self.return_address + len(return_code)), *layout.ram]
         self._code += [(section.address, section.end) for section in image.sections]
@@ -114,10 +114,10 @@ class Memory:
         """While rows are undone, so must be what the host writes."""
         if self._machine["context"]:
             for page in range(address & -PAGE, address + size, PAGE):
-                bus.note_write(int(self._machine["address"]), self._offset(page))
+                bus.note_write(int(self._machine["address"]), self.offset_of(page))
 
     def host_address(self, address: int) -> int:
-        return int(self.arena.ctypes.data) + self._offset(address)
+        return int(self.arena.ctypes.data) + self.offset_of(address)
 
     def holds_code(self, address: int) -> bool:
         """False in the erased flash between and after the image's sections."""
@@ -176,13 +176,13 @@ class Memory:
     def _point(self, start: int, end: int, offset: int, permissions: int) -> None:
         self._pages[start >> PAGE_BITS : end >> PAGE_BITS] = np.arange(offset, offset + end - start, PAGE) | permissions
 
-    def _offset(self, address: int) -> int:
+    def offset_of(self, address: int) -> int:
         return int(self._pages[address >> PAGE_BITS]) & -PAGE | address % PAGE
 
     def _views(self, address: int, size: int) -> list[Array]:
         starts = [address, *range(address + PAGE & -PAGE, address + size, PAGE)]
         ends = [*starts[1:], address + size]
-        return [self.arena[self._offset(start) :][: end - start] for start, end in zip(starts, ends, strict=True)]
+        return [self.arena[self.offset_of(start) :][: end - start] for start, end in zip(starts, ends, strict=True)]
 
 
 def _zeros(count: int, dtype: type[np.generic]) -> Array:

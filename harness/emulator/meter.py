@@ -132,12 +132,8 @@ def _operand(uc: int, machine: Any, probe: Any) -> Any:
 
 
 @hook("void(int64, int64, int64)")
-def _flash_probe(uc: int, address: int, data: int) -> None:
-    machine, probe = at(data, MACHINE), at(address, PROBE)
-    if probe.check == Check.FETCH:
-        wait_states.fetch(machine, probe.site, probe.site + probe.shift, probe.offset, probe.value == 1)
-    else:
-        wait_states.read(machine, _operand(uc, machine, probe), probe.value)
+def _fetch_hook(data: int, probes: int, probes_end: int) -> None:
+    wait_states.fetch(at(data, MACHINE), probes, probes_end)
 
 
 @hook("void(int64, int64, int64)")
@@ -166,7 +162,7 @@ def _any_probe(uc: int, address: int, data: int) -> None:
 
 # Rare work lives in functions of its own, so that common work need not save and restore registers for it.
 _rare_probe = external("harness_rare_probe", _any_probe, "void(int64, int64, int64)")
-_slow_flash = external("harness_slow_flash", _flash_probe, "void(int64, int64, int64)")
+_fetch = external("harness_fetch", _fetch_hook, "void(int64, int64, int64)")
 
 
 @compiled
@@ -181,8 +177,11 @@ def _run_probes(uc: int, machine: Any, edge: Any) -> None:
         elif probe.check == Check.FLASH_CYCLES:
             more = probe.value * wait_states.in_flash(machine, _operand(uc, machine, probe))
             machine.cycles, machine.flash_cycles = machine.cycles + more, machine.flash_cycles + more
-        elif probe.check >= Check.FETCH:
-            _slow_flash(uc, address, machine.address)
+        elif probe.check == Check.READ:
+            wait_states.read(machine, _operand(uc, machine, probe), probe.value)
+        elif probe.check == Check.FETCH:
+            _fetch(machine.address, address, edge.probes_end)
+            address = edge.probes_end - _PROBE_BYTES
         elif probe.check != Check.FPU_ON:
             _rare_probe(uc, address, machine.address)
         elif not at(machine.scb + CPACR - SCB_PAGE, np.uint32)[0] & FPU_ACCESS:

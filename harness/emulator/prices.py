@@ -30,6 +30,7 @@ class Price:
     charges: list[tuple[int, int]] = field(default_factory=list)  # an instruction's address, and fixed cycles
     early: list[Probe] = field(default_factory=list)  # for the block's start
     hooked: list[tuple[int, Probe]] = field(default_factory=list)  # for a code hook at an address
+    fetches: list[Probe] = field(default_factory=list)  # for the block's start, after all others
     repeats: bool = False  # it goes round a loop, and data in flash adds what it added on the way in
 
 
@@ -39,8 +40,10 @@ class Prices:
         self._memory, self._ids = memory, memory.layout.isa.ids
         self.literal = partial(_literal, memory)
         self.prober = Prober(memory.layout.isa, self.literal)
-        self._flash = wait_states.new_state(core.flash, self._timing.queue_bytes) if core.flash.wait_states else None
-        machine["flash"] = 0 if self._flash is None else self._flash.ctypes.data
+        self._flash = None
+        if core.flash.wait_states:
+            self._flash = wait_states.new_state(core.flash, self._timing.queue_bytes, memory.flash_bytes)
+            machine["flash"] = self._flash[0].ctypes.data
 
     def of_edge(self, before: Code, block: Code, address: int) -> Price:
         """The way from `before` to `block` at `address`. One is empty at a call's start, the other at its end."""
@@ -106,8 +109,10 @@ class Prices:
         to_go = sum(cost.cycles for cost in costs)
         for instruction, cost in zip(block, costs, strict=True):
             site, size = instruction.address, instruction.size
-            if self._memory.in_flash(site):
-                price.early.append(Probe(Check.FETCH, site, shift=size, offset=to_go - cost.wait, value=jumped))
+            fetched = not self._timing.queue_bytes and instruction is not block[0] and (site % 4, size) == (2, 2)
+            if self._memory.in_flash(site) and not fetched:
+                place = wait_states.ORIGIN + self._memory.offset_of(site)
+                price.fetches.append(Probe(Check.FETCH, place, shift=size, offset=to_go - cost.wait, value=jumped))
             if site in reads and reads[site][1]:
                 price.hooked.append((site, reads[site][0]))
             elif site in reads:

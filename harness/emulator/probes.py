@@ -28,7 +28,11 @@ class _Value(NamedTuple):
 
     registers: tuple[int, ...]
     offset: int
-    exact: bool = True  # if not, only its two low bits are right
+    right: int = -1  # the mask of the bits that are right
+
+    @property
+    def exact(self) -> bool:
+        return self.right == -1
 
 
 class Prober:
@@ -53,7 +57,7 @@ class Prober:
             mask = 0 if access is None or (access.single and not check_singles) else min(access.nbytes, 4) - 1
             if access and mask and (access.base not in (sp, PC) or access.index is not None or access.offset & mask):
                 known = None if access.index is not None or instruction.in_it else values.get(access.base)
-                if known is None:
+                if known is None or mask & ~known.right:
                     second = 0 if access.index is None else self._ids[access.index]
                     base = self._ids[access.base]
                     hooked.append((site, Probe(Check.ALIGNED, site, base, second, access.shift, access.offset, mask)))
@@ -107,7 +111,7 @@ class Prober:
         for instruction, values in self._walk(block):
             access = instruction.access
             base = values.get(access.base) if access and access.loads and not instruction.in_it else None
-            if base and len(base.registers) < 2 and self._sp not in base.registers:
+            if base and base.right & 2 and len(base.registers) < 2 and self._sp not in base.registers:
                 pointer = _Value(base.registers, 0 if base.registers else base.offset & 0xFFFF_FFFF & -PAGE)
                 probe = self._probe(Check.FLASH_CYCLES, block[0].address, pointer)
                 loads.setdefault(probe, set()).add(instruction.address)
@@ -150,12 +154,13 @@ class Prober:
 
 def _computed(instruction: Instruction, sources: list[_Value | None]) -> _Value | None:
     name, immediate = instruction.name, instruction.immediate
-    whole_words = _Value((), 0, exact=False)
-    if name == "lsl" and immediate is not None and immediate >= 2:
-        return whole_words
-    if name not in ("mov", "add", "sub") or instruction.shift in (None, 1):
+    shift = immediate if name == "lsl" else instruction.shift
+    if name not in ("lsl", "mov", "add", "sub") or shift is None:
         return None
-    last = _Value((), immediate) if immediate is not None else whole_words if instruction.shift else sources[-1]
+    shifted = _Value((), 0, right=(1 << min(shift, 2)) - 1)
+    if name == "lsl":
+        return shifted
+    last = _Value((), immediate) if immediate is not None else shifted if shift else sources[-1]
     if name == "sub":
         last = last._replace(offset=-last.offset) if last and not last.registers else None
     return last if name == "mov" else _sum(sources[0], last)
@@ -164,4 +169,4 @@ def _computed(instruction: Instruction, sources: list[_Value | None]) -> _Value 
 def _sum(left: _Value | None, right: _Value | None) -> _Value | None:
     if left is None or right is None or len(left.registers + right.registers) > 2:
         return None
-    return _Value(left.registers + right.registers, left.offset + right.offset, left.exact and right.exact)
+    return _Value(left.registers + right.registers, left.offset + right.offset, left.right & right.right)

@@ -68,8 +68,9 @@ class Check(enum.IntEnum):
         enum.auto()
     )  # `value` has a hazard3.Outcome for each level; a loop's branch is at `site`, taken if `offset`
     FLASH_CYCLES = enum.auto()  # add `value` if the operand is an address in flash
-    FETCH = enum.auto()  # of `shift` bytes from flash, `offset` cycles before the edge ends; `value` is 1 after a jump
     READ = enum.auto()  # the operand is an address, perhaps in flash, and `value` a number of bytes
+    # These come last on an edge, and `site` is a place in flash.
+    FETCH = enum.auto()  # of `shift` bytes, `offset` cycles before the edge ends; `value` is 1 after a jump
 
 
 class Action(enum.IntEnum):
@@ -116,6 +117,7 @@ MACHINE = record(
 FLASH = record(
     "wait_states line_bits prefetch cache_lines data_cache_lines queue_bytes "
     "line line_ahead flash_free "  # the line in the buffer, the one being prefetched, and when that read ends
+    "data_waits "
     "next_word last_word bus_free "  # the words that the core may fetch, and when its last fetch ends
     "allowed cache data_cache"  # arrays: since when each of those words may be fetched, and the lines held
 )
