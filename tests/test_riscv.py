@@ -169,6 +169,7 @@ def test_csrs(assemble, code, value):
     [
         ("nop; lw a1, 2(a0)", "unaligned access by `lw", 2),
         ("addi a0, a0, 1; sw a0, 3(a0); lw a1, 3(a0); sh a1, 0(a1)", "unaligned access by `sh", 10),
+        ("li a1, 1; slli a1, a1, 1; add a0, a0, a1; lh a1, 0(a0); lw a1, 0(a0)", "unaligned access by `c.lw", 10),
         ("nop; .word 0x20c5a533", "illegal instruction", 2),
         ("nop; .half 0x6101", "illegal instruction", 2),
         (".half 0x4002", "illegal instruction", 0),
@@ -184,6 +185,7 @@ def test_csrs(assemble, code, value):
         ("auipc a0, 0; sw a0, 0(a0)", "write to flash", 4),
         ("lui a0, 0x40000; lw a0, 4(a0)", "peripheral register at 0x40000004", 4),
         ("nop; lw a1, 16(a0)", "overrun: read of byte 16", 2),
+        ("nop; 1: csrr a0, mip; beqz a0, 1b", "waits on a CSR", 2),
         ("1: j 1b", "endless loop", 0),
     ],
 )
@@ -214,6 +216,12 @@ def test_stack_buffers_and_backtrace(mcu):
 def test_registers(mcu):
     mcu.register(0x9000_0804, 40)
     assert mcu.call("outer", 0x9000_0804).value == 42
+
+
+def test_advice_on_a_poll_does_not_depend_on_the_predictor(assemble):
+    mcu = assemble("lui a0, 0x40000; 1: lw a1, 0(a0); andi a1, a1, 2; beqz a1, 1b; 2: j 2b", registers={})
+    with pytest.raises(Fault, match="for 0x2 under the mask 0x2"):
+        run(mcu)
 
 
 def test_semihosting(assemble):

@@ -204,3 +204,15 @@ def test_divide_follows_the_published_formula(dividend, divisor, signed):
 )
 def test_long_multiply(first, second, cycles):
     assert [operand_cycles(OperandCost[name], first, second) for name in ("UMULL", "SMULL", "UMLAL", "SMLAL")] == cycles
+
+
+@pytest.mark.parametrize("between", ["", "adds r2, #1", "; ".join(["adds r2, #1"] * 20)])
+def test_divides_that_share_a_hook_count_once_each(assemble, between):
+    """The second entry, in the middle, makes a block whose divides are hooked already."""
+    divides = "; ".join([f"udiv r3, r0, r1; {between}"] * 20)
+    mcu = assemble(f"cmp r2, #0; bne 1f; {divides}; 1: {divides}; bx lr")
+
+    def cycles(dividend, skip):
+        return mcu.call("f", np.uint32(dividend), np.uint32(1), np.uint32(skip), returns="void").cycles
+
+    assert [cycles(2**31, skip) - cycles(0, skip) for skip in (1, 0, 1)] == [200, 400, 200]

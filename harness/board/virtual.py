@@ -21,8 +21,8 @@ _ANSWERED = ("mcu_port_init", "mcu_port_read", "mcu_port_write", "mcu_port_cycle
 
 def serve(image: Image, core: Core, connection: socket.socket) -> None:
     assert image.vectors
-    stack_top, reset = image.vectors
     engine = Engine(image, core, memory_map(image, None, None), 2**60)
+    stack_top, reset = engine.memory.layout.stack_top, image.vectors[1]
     uc, power_on, first = engine.uc, engine.uc.context_save(), engine.isa.arguments[0]
     names = {address: name for name in _ANSWERED if (address := image.address_of(name)) is not None}
     received: deque[int] = deque()

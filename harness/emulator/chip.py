@@ -148,7 +148,8 @@ class Chip(Engine):
         around, machine = self.around, self.machine
         self._row_start = around.copy() if isolated else None
         self._row, self._epoch, self.last_poll = -1, int(machine["cycles"]), None
-        self._retired = self._instructions()
+        if self.isa.served:  # only a CSR shows instructions, and a small call feels every read of the record
+            self._retired = int(machine["instructions"])
         self.peripherals.begin(around.registers)
         self.heap_bytes = around.heap[1] - around.heap[0]
         machine["stack_floor"] = self._floor(around.stack_pointer) if self.heap_bytes else around.stack_floor
@@ -190,8 +191,8 @@ class Chip(Engine):
         return result
 
     def csr_state(self) -> tuple[dict[int, int], csrs.Counts]:
-        now = self._now()
-        return self.around.registers.csrs, (now, self.around.retired + self._instructions() - self._retired)
+        now, retired = self._now(), int(self.machine["instructions"]) - self._retired
+        return self.around.registers.csrs, (now, self.around.retired + retired)
 
     def deadline(self, address: int) -> int | None:
         timers = self.around.registers.timers
@@ -242,7 +243,8 @@ class Chip(Engine):
     def _end(self) -> None:
         if self._row_start is None:
             self.around.clock += int(self.machine["cycles"]) - self._epoch
-            self.around.retired += self._instructions() - self._retired
+            if self.isa.served:
+                self.around.retired += int(self.machine["instructions"]) - self._retired
         else:
             self.around, self._row_start = self._row_start, None
 
@@ -251,7 +253,7 @@ class Chip(Engine):
         machine = self.machine
         if self._row_start is not None and machine["row"] != self._row:
             self._row, self._epoch = int(machine["row"]), int(machine["row_cycles"])
-            self._retired, self.around = int(machine["retired"]), self._row_start.copy()
+            self._retired, self.around = int(machine["row_instructions"]), self._row_start.copy()
             self.peripherals.begin(self.around.registers)
         return self.around.clock + int(machine["cycles"]) - self._epoch
 

@@ -3,14 +3,30 @@
 Source: the RISC-V Instruction Set Manual, volume II, "Machine-Level CSRs". No trap or interrupt is delivered.
 """
 
+from harness.emulator.peripherals import READS_OF_A_HANG
 from harness.emulator.records import Stopped
 
 MEPC = 0x341
 _MISA, _MCOUNTINHIBIT, _MCYCLE, _MINSTRET, _HIGH = 0x301, 0x320, 0xB00, 0xB02, 0x80
 _TIME = (0xC01, 0xC81)
 _RV32 = 1 << 30
+_CYCLES_OF_A_POLL = 32
 
 Counts = tuple[int, int]  # cycles and instructions since reset
+
+
+class Polls:
+    """Notices a short loop that reads one value from a CSR for ever. To run it to max_cycles would take hours."""
+
+    def __init__(self) -> None:
+        self._last: tuple[int, ...] = ()
+        self._time = self._reads = 0
+
+    def note(self, site: int, value: int, row_start: int, now: int) -> None:
+        again = (site, value, row_start) == self._last and now - self._time <= _CYCLES_OF_A_POLL
+        self._last, self._time, self._reads = (site, value, row_start), now, (self._reads + 1) * again
+        if self._reads == READS_OF_A_HANG:
+            raise Stopped(f"hang: it waits on a CSR, which stays {value:#x}; stub the function that waits", site)
 
 
 def execute(word: int, source: int, csrs: dict[int, int], counts: Counts, extensions: str, site: int) -> int:

@@ -43,6 +43,7 @@ class Engine:
         self.machine["it_id"] = isa.it_register
         self.output = bytearray()  # through semihosting
         self._csrs: dict[int, int] = {}
+        self._polls = csrs.Polls()
         self.memory = Memory(layout, image, self.machine)
         self.edges = Edges(core, self.memory, self.machine)
         self._program: Program | None = None
@@ -112,7 +113,7 @@ class Engine:
                 error, self._error = self._error, None
                 raise error
             stop, address = int(machine["stop"]), int(machine["site"])
-            if stop == Stop.DONE or (stop == Stop.NEW_EDGE and address in stops):
+            if stop == Stop.DONE or (address in stops and stop in (Stop.NEW_EDGE, Stop.SERVE)):
                 return address
             if stop == Stop.NEW_EDGE:
                 self._learn(int(machine["detail"]))
@@ -137,10 +138,7 @@ class Engine:
         return address
 
     def csr_state(self) -> tuple[dict[int, int], csrs.Counts]:
-        return self._csrs, (int(self.machine["cycles"]), self._instructions())
-
-    def _instructions(self) -> int:
-        return int(self.machine["retired"]) + int(self.machine["instructions"])
+        return self._csrs, (int(self.machine["cycles"]), int(self.machine["instructions"]))
 
     def semihost(self, site: int) -> None:
         first, second = self.isa.arguments
@@ -158,6 +156,7 @@ class Engine:
             value = csrs.execute(self.memory.read_word(site), source, values, counts, self._extensions, site)
             for number in instruction.results:
                 self.uc.reg_write(self.isa.ids[number], value)
+                self._polls.note(site, value, int(self.machine["row_cycles"]), counts[0])
         elif name == "ebreak" and semihosting.is_riscv_call(self.memory, site):
             self.semihost(site)
         else:

@@ -137,6 +137,7 @@ class Riscv(Isa):
 
     def skip_start_up(self, uc: unicorn.Uc, write: Callable[[int, bytes], None], image: Image) -> None:
         uc.reg_write(riscv_const.UC_RISCV_REG_GP, image.address_of("__global_pointer$") or 0)
+        uc.reg_write(riscv_const.UC_RISCV_REG_TP, image.address_of("__tls_base") or 0)  # as picolibc names it
 
     def why_stopped(self, block: Block, pc: int) -> tuple[str, int | None] | None:
         return (

@@ -3,6 +3,7 @@
 Python works out each edge once (edges.py). These hooks only add up, and stop the engine when they meet a new one.
 """
 
+import ctypes
 from typing import Any
 
 import numpy as np
@@ -95,7 +96,7 @@ def _finish_row(uc: int, machine: Any) -> None:
         halt(machine, Stop.STACK_UNBALANCED, -1, 0)
     result = at(machine.results + machine.row * machine.result_bytes, RESULT)
     result.cycles = machine.cycles - machine.row_cycles
-    result.instructions = machine.instructions
+    result.instructions = machine.instructions - machine.row_instructions
     result.stack = machine.entry_sp - machine.lowest_sp
     result.new_branches = machine.new_branches
     _make_moves(uc, machine, machine.moves_after, machine.moves_end)
@@ -116,12 +117,27 @@ def _next_row(uc: int, machine: Any) -> None:
         halt(machine, Stop.DONE, -1, 0)
     if not machine.stop:
         machine.row, machine.new_branches = machine.row + 1, 0
-        machine.retired, machine.predicted = machine.retired + machine.instructions, 0
-        machine.row_cycles, machine.instructions, machine.lowest_sp = machine.cycles, 0, machine.entry_sp
+        machine.row_cycles, machine.row_instructions = machine.cycles, machine.instructions
+        machine.lowest_sp = machine.entry_sp
         machine.limit = min(machine.pause_at, machine.cycles + machine.max_cycles)
         _make_moves(uc, machine, machine.moves, machine.moves_after)
-        if machine.flash:
-            wait_states.empty(machine)
+        _cool(machine)
+
+
+@compiled
+def _cool(machine: Any) -> None:
+    """Forget all that makes the cycles of code depend on what ran before."""
+    machine.predicted = 0
+    if machine.flash:
+        wait_states.empty(machine)
+
+
+@hook("void(int64)")
+def _cool_hook(data: int) -> None:
+    _cool(at(data, MACHINE))
+
+
+cool = ctypes.CFUNCTYPE(None, ctypes.c_int64)(_cool_hook)
 
 
 @compiled

@@ -14,7 +14,7 @@ BIT_BANDS = [(0x2200_0000, 1 << 25), (0x4200_0000, 1 << 25)]  # Cortex-M3 and M4
 _FIRST_PERIPHERAL = 0x4000_0000
 _DEMCR, _TRCENA = 0xE000_EDFC, 1 << 24
 _READS_OF_A_POLL = 16
-_READS_OF_A_HANG = 50_000
+READS_OF_A_HANG = 50_000
 _PLAIN = Register()
 
 
@@ -107,7 +107,7 @@ class Peripherals:
         if poll.reads == _READS_OF_A_POLL:
             self.poll, self.needs_pause = poll, True
         self._idle_reads += 1
-        if self._idle_reads == _READS_OF_A_HANG:
+        if self._idle_reads == READS_OF_A_HANG:
             raise Stopped(f"hang: it waits on the register at {address:#010x}, which stays {value:#x}", site)
         return value
 

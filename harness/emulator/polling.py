@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+from harness.emulator import meter
 from harness.emulator.chip import Chip
 from harness.emulator.records import Stopped
 from harness.emulator.rules import Register
@@ -28,6 +29,7 @@ def advice(chip: Chip, image: Image) -> str:
         chip.max_cycles = cycles
         chip.load(state)
         chip.begin(isolated=False)
+        meter.cool(int(machine["address"]))
         machine["row_cycles"] = start = machine["cycles"]
         machine["rows"] = machine["row"] + 1
 
