@@ -313,7 +313,7 @@ class Model(ABC):
             raise HarnessError(f"{self.name} got no inputs; pass at least one row")
         if (nbytes := len(batches[0]) * sum(s.nbytes for s in (*self.inputs, *self.outputs))) > MAX_BATCH_BYTES:
             raise HarnessError(
-                f"this batch of {self.name} needs {nbytes:,} bytes; the limit is {MAX_BATCH_BYTES:,}, so run it in parts"
+                f"this batch of {self.name} needs {nbytes:,} bytes; the limit is {MAX_BATCH_BYTES:,}, so split it"
             )
         try:
             results = self._predict(batches, stream, started)
