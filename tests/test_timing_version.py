@@ -9,7 +9,7 @@ import harness
 from harness import timing
 
 # Add a line for each new version. Never edit one.
-FINGERPRINTS = {2: "d00c1b23168caa1e"}
+FINGERPRINTS = {2: "d00c1b23168caa1e", 3: "60e8d6bacf2290c0"}
 
 # r6 points to RAM and r7 to flash.
 NARROW = """

@@ -26,8 +26,9 @@ def board(tmp_path):
 
 @pytest.fixture
 def added(assemble, board):
-    def cycles(code, flash, *arguments, core="cortex-m4"):
-        slow, fast = (assemble(code, where).call("f", *arguments).cycles for where in (board(flash, core), core))
+    def cycles(code, flash, *arguments, core="cortex-m4", **options):
+        both = (assemble(code, where, **options) for where in (board(flash, core), core))
+        slow, fast = (mcu.call("f", *arguments).cycles for mcu in both)
         return slow - fast
 
     return cycles
@@ -43,6 +44,15 @@ def test_prefetch_hides_one_wait_state_from_m0(added):
 
 def test_m4_waits_for_every_wide_instruction(added):
     assert added(".rept 20; add.w r0, r0, #1; .endr; bx lr", PLAIN) == 21 * 3
+
+
+def test_a_load_that_two_blocks_share_waits_once(added):
+    """The block that enters the loop does not know the pointer at its start, and the loop's own block does."""
+    loop = "movs r2, #10; lsls r0, r0, #24; 1: ldrb r1, [r0]; subs r2, #1; bne 1b; bx lr"
+    to_flash, to_ram = (
+        added(loop, PLAIN, np.uint32(top), core="cortex-m0", ram=(0x2000_0000, 1024)) for top in (8, 32)
+    )
+    assert to_flash - to_ram == 10 * 3
 
 
 def test_the_queue_fills_during_slow_instructions(added):

@@ -122,8 +122,10 @@ class Edges:
         more_early, more_hooked = self._prices.prober.memory_probes(block, self.traps_unaligned)
         more_hooked += [(i.address, Probe(Check.SERVE, i.address)) for i in block if i.name in self._isa.served]
         self._put(previous, key, cycles, len(block), early + more_early + price.fetches, price.repeats)
-        for first, last in self._ranges.cover(block, {site for site, _ in hooked + more_hooked}):
+        for first, last in self._ranges.cover(block, {*price.reads, *(site for site, _ in hooked + more_hooked)}):
             add_hook(first, last)
+        for site, probes in price.reads.items():
+            self._put(-key, site | 1 << 32, 0, 0, probes)
         for site, probe in hooked + more_hooked:
             self.hooked[site][probe.check] = probe
             self._put(HOOKED, site | 1 << 32, 0, 0, list(self.hooked[site].values()))

@@ -279,6 +279,8 @@ def on_instruction(uc: int, address: int, size: int, data: int) -> None:
     """Fires only if the instruction's IT condition holds. On Arm it never stops the engine: IT loses a stop."""
     machine = at(data, MACHINE)
     _run_probes(uc, machine, _find_edge(machine, HOOKED, address | 1 << 32))
+    if machine.flash:  # blocks overlap, and each has its own places for probing the same loads
+        _run_probes(uc, machine, _find_edge(machine, -machine.previous, address | 1 << 32))
 
 
 @hook("uint8(int64, int64)")

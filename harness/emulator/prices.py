@@ -30,6 +30,7 @@ class Price:
     charges: list[tuple[int, int]] = field(default_factory=list)  # an instruction's address, and fixed cycles
     early: list[Probe] = field(default_factory=list)  # for the block's start
     hooked: list[tuple[int, Probe]] = field(default_factory=list)  # for a code hook at an address
+    reads: dict[int, list[Probe]] = field(default_factory=dict)  # for code hooks, but only in this block
     fetches: list[Probe] = field(default_factory=list)  # for the block's start, after all others
     repeats: bool = False  # it goes round a loop, and data in flash adds what it added on the way in
 
@@ -105,7 +106,8 @@ class Prices:
                 price.early.append(probe._replace(value=more))
 
     def _add_wait_states(self, price: Price, block: Code, costs: list[Cost], jumped: bool) -> None:
-        reads = self.prober.read_probes(block)
+        early, price.reads = self.prober.read_probes(block)
+        price.early += early
         to_go = sum(cost.cycles for cost in costs)
         for instruction, cost in zip(block, costs, strict=True):
             site, size = instruction.address, instruction.size
@@ -113,10 +115,6 @@ class Prices:
             if self._memory.in_flash(site) and not fetched:
                 place = wait_states.ORIGIN + self._memory.offset_of(site)
                 price.fetches.append(Probe(Check.FETCH, place, shift=size, offset=to_go - cost.wait, value=jumped))
-            if site in reads and reads[site][1]:
-                price.hooked.append((site, reads[site][0]))
-            elif site in reads:
-                price.early.append(reads[site][0])
             to_go, jumped = to_go - cost.cycles, False
 
     def _total(self, before: Code, block: Code, taken: bool) -> int:

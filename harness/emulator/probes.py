@@ -6,11 +6,15 @@ can be told from there.
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from itertools import takewhile
 from typing import NamedTuple
 
 from harness.emulator.isa import Isa
 from harness.emulator.records import PAGE, Check
 from harness.timing.instruction import PC, Instruction
+
+_TABLE_BRANCHES = ("tbb", "tbh")
 
 
 class Probe(NamedTuple):
@@ -85,24 +89,47 @@ class Prober:
                 hooked.append((instruction.end, Probe(Check.STACK, site, self._ids[sp])))
         return list(early.values()), hooked
 
-    def read_probes(self, block: Sequence[Instruction]) -> dict[int, tuple[Probe, bool]]:
-        """For each instruction that may read flash, a probe of its address, and whether that needs a code hook."""
-        probes = {}
-        for instruction, values in self._walk(block):
+    def read_probes(self, block: Sequence[Instruction]) -> tuple[list[Probe], dict[int, list[Probe]]]:
+        """Probes of the addresses that may be read from flash: for the block's start, and for code hooks by address.
+
+        A hook lies as early as it can, so it serves all loads through one pointer and stays out of a loop that follows.
+        """
+        told = cache(lambda start: self._told_reads(block[start:]))
+        early: list[Probe] = []
+        hooked: dict[int, list[Probe]] = {}
+        for number, instruction in enumerate(block):
             site, access = instruction.address, instruction.access
-            if instruction.name in ("tbb", "tbh"):  # taken to read the start of a table that follows
-                probes[site] = Probe(Check.READ, site, offset=instruction.end, value=1), instruction.in_it
+            if instruction.name not in _TABLE_BRANCHES and not (access and access.loads and access.base != self._sp):
+                continue
+            if instruction.in_it:
+                hooked.setdefault(site, []).append(self._told_reads([instruction])[site])
+            elif site in told(0):
+                early.append(told(0)[site])
+            else:
+                assert access is not None
+                writes = (n + 1 for n in reversed(range(number)) if access.address_registers & {*block[n].results})
+                starts = takewhile(lambda n: site in told(n) and not block[n].in_it, writes)  # noqa: B023
+                start = min(starts, default=number)
+                hooked.setdefault(block[start].address, []).append(told(start)[site])
+        return early, hooked
+
+    def _told_reads(self, code: Sequence[Instruction]) -> dict[int, Probe]:
+        """The loads whose address can be told from the registers at the start."""
+        probes = {}
+        for instruction, values in self._walk(code):
+            site, access = instruction.address, instruction.access
+            if instruction.name in _TABLE_BRANCHES:  # taken to read the start of a table that follows
+                probes[site] = Probe(Check.READ, site, offset=instruction.end, value=1)
             elif access and instruction.literal_address is not None:
-                probe = Probe(Check.READ, site, offset=instruction.literal_address, value=access.nbytes)
-                probes[site] = probe, instruction.in_it
-            elif access and access.loads and access.base != self._sp:
+                probes[site] = Probe(Check.READ, site, offset=instruction.literal_address, value=access.nbytes)
+            elif access and access.loads:
                 named = [access.base] if access.index is None else [access.base, access.index]
                 known = [value for r in named if (value := values.get(r)) and value.exact and len(value.registers) < 2]
-                hooked = instruction.in_it or len(known) < len(named)
-                base, index, *_ = *([_Value((r,), 0) for r in named] if hooked else known), _Value((), 0)
-                first, second = (self._ids[value.registers[0]] if value.registers else 0 for value in (base, index))
-                offset = base.offset + (index.offset << access.shift) + access.offset
-                probes[site] = Probe(Check.READ, site, first, second, access.shift, offset, access.nbytes), hooked
+                if len(known) == len(named):
+                    base, index, *_ = *known, _Value((), 0)
+                    first, second = (self._ids[value.registers[0]] if value.registers else 0 for value in (base, index))
+                    offset = base.offset + (index.offset << access.shift) + access.offset
+                    probes[site] = Probe(Check.READ, site, first, second, access.shift, offset, access.nbytes)
         return probes
 
     def loads_by_pointer(self, block: Sequence[Instruction]) -> dict[Probe, set[int]]:

@@ -16,6 +16,7 @@ SCB_PAGE, CCR, CPACR = 0xE000_EC00, 0xE000_ED14, 0xE000_ED88
 UNALIGN_TRP, DIV_0_TRP, FPU_ACCESS = 1 << 3, 1 << 4, 0xF << 20
 
 # These stand for the previous block: at the start of a run, for a code hook's probes, and after the table is cleared.
+# A block's negative stands for it in a code hook's probes that only that block has.
 NOWHERE, HOOKED, FORGOTTEN = 0, -1, -2
 
 

@@ -11,7 +11,7 @@ from harness.timing.model import Timing
 from harness.timing.unmodelled import Unmodelled
 
 # Counts from two versions cannot be compared. Raise it whenever any model's counts change.
-VERSION = 2
+VERSION = 3
 
 _MODELS: dict[str, Callable[[Core], Timing]] = {
     "cortex-m0": CortexM0,
