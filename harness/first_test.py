@@ -187,7 +187,7 @@ class _Draft:
     def _object(self, ctype: CType) -> str:
         for symbol in self._mcu.image.variables():
             described = self._mcu.image.names.described(symbol) if symbol.size == ctype.complete.size else None
-            if described and described[0].bare_name == ctype.bare_name:
+            if described and described.type.bare_name == ctype.bare_name:
                 return symbol.source_name
         raise HarnessError(f"{self._function} is a method, and {self._mcu.firmware} has no variable of {ctype.name}")
 

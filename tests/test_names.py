@@ -104,6 +104,14 @@ def test_inlined_and_discarded_functions(tmp_path, gcc, flags):
         mcu.call("unused", 1)
 
 
+def test_statics_of_functions(compile_text, compiler):
+    source = "".join(f"int {name}(void) {{ static volatile int n = {ord(name)}; return n++; }}" for name in "ab")
+    mcu = harness.Emulator(compile_text(source, compiler=compiler))
+    assert (mcu.read("a::n"), mcu.read("b::n")) == (97, 98)
+    with pytest.raises(HarnessError, match=r"choose one of '[ab]::n', '[ab]::n'"):
+        mcu.read("n")
+
+
 def test_variables_without_debug_information(compile_text, gcc):
     mcu = harness.Emulator(
         compile_text("short table[2] = {1, 2}; int f(void) { return table[1]; }", flags=["-g0"], compiler=gcc)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from elftools.dwarf.dwarf_expr import DWARFExprParser
@@ -27,6 +27,12 @@ class Signature:
     def spell(self, name: str) -> str:
         listed = ", ".join(_declaration(ctype, parameter) for parameter, ctype in self.parameters or ())
         return _declaration(self.returns, f"{name}({listed})")
+
+
+class Variable(NamedTuple):
+    type: CType
+    source: str  # the file of its unit
+    function: str  # of which it is a static, if any
 
 
 class DebugInfo:
@@ -57,13 +63,12 @@ class DebugInfo:
                 return None  # -g1 lists functions without their types
             return Signature(self._type(entry), parameters, obstacle)
 
-    def variable(self, name: str, address: int) -> tuple[CType, str] | None:
-        """The type of the variable at an address, and the source file of its unit."""
+    def variable(self, name: str, address: int) -> Variable | None:
         with reading(self._units.path):
             for unit in self._units.naming(name, address):
-                for entry in self._variables(unit):
+                for entry, function in self._variables(unit):
                     if entry.tag == "DW_TAG_variable" and _address(entry) == address and type_of(entry):
-                        return self._type(entry), name_of(unit.get_top_DIE())
+                        return Variable(self._type(entry), name_of(unit.get_top_DIE()), function)
         return None
 
     def source_of(self, name: str, address: int) -> str:
@@ -116,10 +121,10 @@ class DebugInfo:
             self._functions[unit.cu_offset] = [(entry, self._units.spans(entry)) for entry in defined]
         return self._functions[unit.cu_offset]
 
-    def _variables(self, unit: Any) -> Iterator[Any]:
-        yield from self._units.declared(unit)
-        for entry, _ in self._defined(unit):
-            yield from descendants(entry)
+    def _variables(self, unit: Any) -> Iterator[tuple[Any, str]]:
+        yield from ((entry, "") for entry in self._units.declared(unit))
+        for function, _ in self._defined(unit):
+            yield from ((entry, name_of(function)) for entry in descendants(function))
 
     def _subprogram(self, name: str, address: int) -> Any:
         alias = None

@@ -3,7 +3,7 @@
 import difflib
 
 from harness.errors import HarnessError
-from harness.firmware.dwarf import DebugInfo
+from harness.firmware.dwarf import DebugInfo, Variable
 from harness.firmware.lines import is_file
 from harness.firmware.symbols import Symbol, last_word, matching, split_file
 from harness.firmware.types import CType, Kind
@@ -39,29 +39,40 @@ class Names:
         """Without debug information, its type is only a size."""
         if text not in self._variables:
             file, name = split_file(text)
-            if not (found := self._in_file(matching(self._data, name), file)):
+            found = matching(self._data, name)
+            if not found and "::" in name:  # GCC leaves the function out of its static's symbol
+                found = [s for s in matching(self._data, last_word(name)) if self._scoped(s) == name]
+            if not (found := self._in_file(found, file)):
                 near = self._near(name, self._data)
                 advice = near or "check the name, and that the compiler has not optimised it away (make it non-static)"
                 raise HarnessError(f"{self._firmware} has no variable {text!r}; {advice}")
             symbol = self._only(text, found, "variables")
             known = self.described(symbol)
-            if known and known[0].size not in (0, symbol.size):
+            if known and known.type.size not in (0, symbol.size):
                 raise HarnessError(f"the compiler has split or shrunk the variable {text!r}; make it non-static")
-            self._variables[text] = symbol, known[0] if known else CType("of unknown type", Kind.OTHER, symbol.size)
+            self._variables[text] = symbol, known.type if known else CType("of unknown type", Kind.OTHER, symbol.size)
         return self._variables[text]
 
     def is_function(self, text: str) -> bool:
         name = split_file(text)[1]
         return not matching(self._data, name) and bool(matching(self._code, name))
 
-    def described(self, symbol: Symbol) -> tuple[CType, str] | None:
+    def described(self, symbol: Symbol) -> Variable | None:
         word = min((last_word(text) for text in symbol.spellings()), key=len)
         return self._debug.variable(word, symbol.address)
 
     def _source(self, symbol: Symbol) -> str:
         if symbol.is_code:
             return self._debug.source_of(symbol.linkage_name, symbol.address) or symbol.file
-        return (self.described(symbol) or (None, symbol.file))[1]
+        return known.source if (known := self.described(symbol)) else symbol.file
+
+    def _scoped(self, symbol: Symbol) -> str:
+        known = self.described(symbol) if symbol.is_variable and "::" not in symbol.source_name else None
+        return (
+            f"{known.function}::{last_word(min(symbol.spellings(), key=len))}"
+            if known and known.function
+            else symbol.source_name
+        )
 
     def _akin(self, one: Symbol, other: Symbol) -> bool:
         return one.demangled == other.demangled and self._source(one) == self._source(other)
@@ -76,7 +87,7 @@ class Names:
         sources = [self._source(symbol).replace("\\", "/") for symbol in distinct]
         files = [source.rpartition("/")[2] for source in sources]
         options = [
-            [symbol.source_name for symbol in distinct],
+            [self._scoped(symbol) for symbol in distinct],
             [symbol.demangled for symbol in distinct],
             *([f"{f}:{s.demangled}" for f, s in zip(where, distinct, strict=True)] for where in (files, sources)),
         ]
