@@ -7,7 +7,7 @@ demo: .venv/installed
 	$(BIN)/pytest fixtures/sprayer -rP --no-header
 
 test: .venv/installed
-	$(BIN)/pytest -n auto -ra
+	$(BIN)/pytest -n auto --dist worksteal -ra
 
 lint: .venv/installed
 	$(BIN)/ruff check

@@ -58,8 +58,7 @@ class Names:
         return not matching(self._data, name) and bool(matching(self._code, name))
 
     def described(self, symbol: Symbol) -> Variable | None:
-        word = min((last_word(text) for text in symbol.spellings()), key=len)
-        return self._debug.variable(word, symbol.address)
+        return self._debug.variable(symbol.word, symbol.address)
 
     def _source(self, symbol: Symbol) -> str:
         if symbol.is_code:
@@ -68,11 +67,7 @@ class Names:
 
     def _scoped(self, symbol: Symbol) -> str:
         known = self.described(symbol) if symbol.is_variable and "::" not in symbol.source_name else None
-        return (
-            f"{known.function}::{last_word(min(symbol.spellings(), key=len))}"
-            if known and known.function
-            else symbol.source_name
-        )
+        return f"{known.function}::{symbol.word}" if known and known.function else symbol.source_name
 
     def _akin(self, one: Symbol, other: Symbol) -> bool:
         return one.demangled == other.demangled and self._source(one) == self._source(other)

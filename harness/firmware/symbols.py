@@ -53,6 +53,11 @@ class Symbol:
     def display_name(self) -> str:
         return self.source_name + "".join(self.linkage_name.partition(".")[1:]) if self.name[0] != "." else self.name
 
+    @property
+    def word(self) -> str:
+        """Its name in DWARF."""
+        return min(map(last_word, self.spellings()), key=len)
+
     def spellings(self) -> set[str]:
         """What it may be called in full. Clang names a function's static `function.name`, and GCC `name.0`."""
         first, *rest = self.linkage_name.split(".")
