@@ -70,7 +70,8 @@ class Engine:
         self._hook_blocks()
         self._add_hook(unicorn.UC_HOOK_INSN_INVALID, meter.on_invalid)
         self.set_register("pc", self.memory.return_address | isa.code_bit)
-        self.scene, self._power_on = uc.context_save(), uc.context_save()
+        self.scene, self._power_on, self._row_context = (uc.context_save() for _ in range(3))
+        self.machine["row_context"] = self._row_context.context.value
         self.machine["scene"] = self.scene.context.value
 
     def run(self, program: Program, rows: Array, undo_to: Any = None) -> Array:
@@ -280,15 +281,17 @@ class Engine:
         self._program = None
 
     def _prepare(self, program: Program) -> None:
+        self.memory.forget_writes()
         if program is not self._program:
             self._program = None
             self.memory.show(program.buffers)
+            self.memory.never_undo(program.zeroed)
             machine, moves = self.machine, program.moves.ctypes.data
             machine["moves"], machine["moves_end"] = moves, moves + program.moves.nbytes
+            machine["moves_varying"] = moves + program.moves_fixed * MOVE.itemsize
             machine["moves_after"] = moves + program.moves_before * MOVE.itemsize
             machine["input_bytes"], machine["result_bytes"] = program.plan.row_bytes, program.plan.result.itemsize
             machine["entry_sp"] = program.entry_sp
-        self.memory.forget_writes()
         self._flush_tlb()
         self._program = program
 

@@ -141,6 +141,11 @@ class Memory:
         self._dirty[self._written[: self._machine["written_count"]] >> PAGE_BITS] = 0
         self._machine["written_count"] = 0
 
+    def never_undo(self, buffers: list[Buffer]) -> None:
+        """Of those that are shown. What is zeroed before every row need not be put back after it."""
+        for buffer in buffers:
+            self._dirty[buffer.offset >> PAGE_BITS : buffer.offset + buffer.size + PAGE - 1 >> PAGE_BITS] = 1
+
     def allocate(self, sizes: list[tuple[str, int]]) -> tuple[Buffer, ...]:
         """Lay out one call's buffers. Addresses move on, so that a pointer kept from another call faults."""
         if self._next_buffer + sum(size + 3 * _BUFFER_GAP for _, size in sizes) > WINDOW_BYTES:
@@ -159,6 +164,7 @@ class Memory:
         """Map these buffers in place of the last ones. The TLB must be flushed after."""
         for old in self.buffers:
             self.unmap(old.address, old.address + old.size)
+            self._dirty[old.offset >> PAGE_BITS : old.offset + old.size + PAGE - 1 >> PAGE_BITS] = 0
         self.buffers = buffers
         for new in buffers:
             tail, tail_offset = new.address + (new.size & -4), new.offset + (new.size & -4)

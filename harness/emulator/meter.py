@@ -15,6 +15,7 @@ from harness.emulator.native import (
     compare,
     compiled,
     context_restore,
+    context_save,
     copy,
     emu_stop,
     external,
@@ -101,7 +102,7 @@ def _finish_row(uc: int, machine: Any) -> None:
     result.new_branches = machine.new_branches
     _make_moves(uc, machine, machine.moves_after, machine.moves_end)
     if machine.context:
-        context_restore(uc, machine.context)
+        context_restore(uc, machine.context if machine.row + 1 == machine.rows else machine.row_context)
         for i in range(machine.written_count):
             offset = at(machine.written, np.int64)[i]
             copy(machine.arena + offset, machine.backup + offset, machine.page)
@@ -120,7 +121,11 @@ def _next_row(uc: int, machine: Any) -> None:
         machine.row_cycles, machine.row_instructions = machine.cycles, machine.instructions
         machine.lowest_sp = machine.entry_sp
         machine.limit = min(machine.pause_at, machine.cycles + machine.max_cycles)
-        _make_moves(uc, machine, machine.moves, machine.moves_after)
+        if not (machine.context and machine.row):
+            _make_moves(uc, machine, machine.moves, machine.moves_varying)
+            if machine.context and machine.rows > 1:  # undoing a row then sets those registers too
+                context_save(uc, machine.row_context)
+        _make_moves(uc, machine, machine.moves_varying, machine.moves_after)
         _cool(machine)
 
 

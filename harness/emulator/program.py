@@ -1,5 +1,6 @@
 """Turn a plan into the moves that the meter makes around every row."""
 
+import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,11 +17,13 @@ from harness.errors import HarnessError
 class Program:
     plan: Plan
     buffers: tuple[Buffer, ...]
+    zeroed: list[Buffer]  # before every row
     constants: list[tuple[int, Array]]  # arena offset and contents of the buffers that are filled once per run
     pointers: list[tuple[int, Array]]  # to put into every row
     variables: list[tuple[int, int]]  # address and size of those that the moves write
     feeds: list[Argument]  # the inputs that arrive through a peripheral's register
     moves: Array
+    moves_fixed: int  # how many of them set a core register to the same value for every row
     moves_before: int  # how many of them precede the call
     entry_sp: int
 
@@ -38,10 +41,12 @@ def make_program(
     arena = memory.arena.ctypes.data
     before: list[tuple[int, int, int, int]] = []
     after: list[tuple[int, int, int, int]] = []
-    filled, variables, feeds = [], [], []
+    fixed, zeroed, filled, variables, feeds = [], [], [], [], []
 
     def put(word: Word, value: int, from_row: bool = False) -> None:
-        if isinstance(word, str):
+        if isinstance(word, str) and not from_row and not re.fullmatch(r"s\d+", word):
+            fixed.append((Action.SET_REGISTER, isa.register_id(word), value, 4))
+        elif isinstance(word, str):
             before.append((Action.LOAD_REGISTER if from_row else Action.SET_REGISTER, isa.register_id(word), value, 4))
         else:
             home = memory.host_address(entry_sp + word)
@@ -73,6 +78,7 @@ def make_program(
         transfer(argument, home)
         if argument.form.role in (Role.OUTPUT, Role.SCRATCH):
             before.append((Action.ZERO, home, 0, buffer.size))
+            zeroed.append(buffer)
         elif argument.form.role is Role.CONSTANT:
             filled.append((buffer.offset, constants[argument.offset :][: buffer.size]))
         if buffer.guard_bytes:
@@ -91,5 +97,7 @@ def make_program(
 
     for number, word in enumerate(plan.value_words):
         after.append((Action.STORE_REGISTER, isa.register_id(str(word)), VALUE_OFFSET + 4 * number, 4))
-    pointers, moves = plan.pointers(Role.INPUT, addresses), np.array(before + after, MOVE)
-    return Program(plan, buffers, filled, pointers, variables, feeds, moves, len(before), entry_sp)
+    pointers, moves = plan.pointers(Role.INPUT, addresses), np.array([*fixed, *before, *after], MOVE)
+    return Program(
+        plan, buffers, zeroed, filled, pointers, variables, feeds, moves, len(fixed), len(fixed) + len(before), entry_sp
+    )

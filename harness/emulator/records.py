@@ -109,7 +109,7 @@ MACHINE = record(
     "accessor "  # the instruction that last reached for a peripheral
     "scene "  # a Unicorn context for the registers at a BAD_TAIL
     "row rows inputs input_bytes results result_bytes "
-    "moves moves_after moves_end context "  # with a context, every row is undone
+    "moves moves_varying moves_after moves_end row_context context "  # with a context, every row is undone
     "arena backup pages tails dirty written written_count guard scb "
     "flash"  # the address of a FLASH record, or 0 without wait states
 )

@@ -128,7 +128,7 @@ class DebugInfo:
 
     def _subprogram(self, name: str, address: int) -> Any:
         alias = None
-        for unit in self._units.covering(address):
+        for unit in self._units.covering(address, name):
             for entry, spans in self._defined(unit):
                 named = name in (name_of(entry), name_of(entry, "DW_AT_linkage_name"))
                 if any(start == address for start, _ in spans):

@@ -12,6 +12,8 @@ from typing import Any
 
 from harness.errors import HarnessError
 
+_FEW_UNITS = 20
+
 Span = tuple[int, int]  # start and end
 
 
@@ -47,9 +49,11 @@ class Units:
         """Linkers move the code that they discard to 0, 1 or the top of the addresses."""
         return 1 < start < 0xFFFF_FFFE or (start == 0 and self._code_at_zero)
 
-    def covering(self, address: int) -> Iterator[Any]:
-        """The units with code at an address. Clang writes no index, so its units are asked one by one."""
-        for unit in sorted(self, key=lambda unit: unit.cu_offset not in self._index):
+    def covering(self, address: int, name: str = "") -> Iterator[Any]:
+        """The units with code at an address. Clang writes no index, so its units are asked, first those with `name`."""
+        unknown = sum(unit.cu_offset not in self._index and unit.cu_offset not in self._unit_spans for unit in self)
+        likely = {unit.cu_offset for unit in self.naming(name)} if name and unknown > _FEW_UNITS else set()
+        for unit in sorted(self, key=lambda unit: (unit.cu_offset not in self._index, unit.cu_offset not in likely)):
             if unit.cu_offset not in self._unit_spans:
                 self._unit_spans[unit.cu_offset] = self._index.get(unit.cu_offset) or self.spans(unit.get_top_DIE())
             if any(start <= address < end for start, end in self._unit_spans[unit.cu_offset]):
