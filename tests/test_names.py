@@ -83,7 +83,8 @@ def test_inlined_and_discarded_functions(tmp_path, gcc, flags):
     (tmp_path / "a.c").write_text("""
         static int small(int x) { return x * x + 1; }
         int unused(int x) { return x - 1; }
-        int entry(int x) { return small(x); }""")
+        static volatile struct { short calls; } seen;
+        int entry(int x) { return seen.calls++ + small(x); }""")
     options = [
         "-mcpu=cortex-m4",
         "-O2",
@@ -98,6 +99,7 @@ def test_inlined_and_discarded_functions(tmp_path, gcc, flags):
     subprocess.run([gcc, *options, *flags], cwd=tmp_path, check=True)
     mcu = harness.Emulator(tmp_path / "a.elf")
     assert mcu.call("entry", 3).value == 10
+    assert mcu.read("seen") == {"calls": 1}
     with pytest.raises(HarnessError, match=r"'small' was inlined.*non-static"):
         mcu.call("small", 1)
     with pytest.raises(HarnessError, match=r"discarded 'unused'.*-Wl,-u,unused"):

@@ -24,7 +24,7 @@ class Names:
         if found and not whole:
             raise HarnessError(
                 f"the compiler replaced {name!r} by {found[0].display_name}, with other arguments; "
-                "make it non-static, or call its caller"
+                f"call its caller, or make it non-static and link with -Wl,-u,{found[0].linkage_name.partition('.')[0]}"
             )
         if not whole:
             raise HarnessError(self._no_function(text, name))

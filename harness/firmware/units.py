@@ -68,8 +68,9 @@ class Units:
         marks = [text, *(offset.to_bytes(4, "little") for offset in offsets)]
         indirect = bool(offsets and self.dwarf.debug_str_offsets_sec)  # a unit then holds only an index
         bodies = [(unit, info[unit.cu_offset : unit.cu_offset + unit.size]) for unit in self]
-        if address is not None:
-            bodies.sort(key=lambda pair: b"\x03" + address.to_bytes(4, "little") not in pair[1])  # DW_OP_addr
+        if address is not None:  # after link-time optimisation, that unit does not repeat the name
+            marks.append(b"\x03" + address.to_bytes(4, "little"))  # DW_OP_addr
+            bodies.sort(key=lambda pair: marks[-1] not in pair[1])
         yield from (unit for unit, body in bodies if indirect or any(mark in body for mark in marks))
 
     def declared(self, unit: Any) -> list[Any]:
