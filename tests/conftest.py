@@ -31,6 +31,11 @@ def require():
     return check
 
 
+@pytest.fixture
+def private_locks(tmp_path, monkeypatch):
+    monkeypatch.setenv("MCU_HARNESS_LOCKS", str(tmp_path))
+
+
 @pytest.fixture(params=["clang", "gcc"])
 def compiler(request):
     return request.getfixturevalue("gcc") if request.param == "gcc" else None

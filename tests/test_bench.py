@@ -24,10 +24,7 @@ from harness.board import bench
 COMMAND = Path(sys.executable).with_name("mcu-harness")
 SOURCE = 'int version(void) { return %d; }\nvoid hang(void) { for (;;) __asm__ volatile("nop"); }'
 
-
-@pytest.fixture(autouse=True)
-def private_locks(tmp_path, monkeypatch):
-    monkeypatch.setenv("MCU_HARNESS_LOCKS", str(tmp_path))
+pytestmark = pytest.mark.usefixtures("private_locks")
 
 
 @pytest.fixture(scope="module")

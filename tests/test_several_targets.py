@@ -37,10 +37,7 @@ def test_examples(started, x):
     assert steps(started, x, x) == [10 + x, 20 + x]
 """
 
-
-@pytest.fixture(autouse=True)
-def private_locks(tmp_path, monkeypatch):
-    monkeypatch.setenv("MCU_HARNESS_LOCKS", str(tmp_path))
+pytestmark = pytest.mark.usefixtures("private_locks")
 
 
 @pytest.fixture(scope="module")

@@ -184,7 +184,7 @@ class Board(Target):
             done += len(frame)
             row_cycles = int(parts[-1]["cycles"].max()) + job.checksum_cycles
             size = min(job.most_rows, max(_FRAME_CYCLES // row_cycles, 1))
-        return _joined(parts)
+        return plan.joined(parts)
 
     def _singly(self, plan: Plan, frame: Array, first_row: int, setup: Setup) -> Array:
         self._restore(setup.start)
@@ -195,7 +195,7 @@ class Board(Target):
             except Fault as fault:
                 fault.row = first_row + row
                 raise
-        return _joined(parts)
+        return plan.joined(parts)
 
     def _prepare(self, plan: Plan, setup: Setup | None, stream: bool, fresh: bool) -> Job:
         key = plan, setup, stream
@@ -276,8 +276,3 @@ class Board(Target):
                     spans.append((start, address - start))
                     start = max(start, address + size)
         return [span for span in spans if span[1] > 0]
-
-
-def _joined(parts: list[Array]) -> Array:
-    """As bytes, since NumPy would keep only the named fields."""
-    return np.concatenate([part.view(np.uint8) for part in parts]).view(parts[0].dtype)

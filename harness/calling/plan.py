@@ -1,7 +1,7 @@
 """Plan where each argument of a call goes."""
 
 import enum
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -75,6 +75,10 @@ class Plan:
     def in_place(self) -> list[Argument]:
         """The inputs and outputs that lie in a variable, or in another argument's buffer."""
         return [a for a in self.arguments if a.form.position is None and not a.form.by_pointer]
+
+    def joined(self, results: Iterable[Array]) -> Array:
+        """Joined as bytes, since NumPy would keep only the named fields."""
+        return np.concatenate([part.view(np.uint8) for part in results]).view(self.result)
 
     def address(self, argument: Argument, buffers: Mapping[Argument, int]) -> int:
         """Where a target that has placed the buffers has an argument's data."""

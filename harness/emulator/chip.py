@@ -207,7 +207,7 @@ class Chip(Engine):
             for last in (block[-1] for block in self.edges.blocks.values()):
                 if last.name in ("cps", "msr") and last.address not in self._unmaskers:
                     self._unmaskers[last.address] = self.watch(last.address, Chip._on_unmask)
-        due = None if self.around.interrupted else self.around.registers.timers.next_interrupt()
+        due = self._next_interrupt()
         if due is None:
             return None
         deadline = int(self.machine["cycles"]) + max(due - now, 0)
@@ -239,6 +239,10 @@ class Chip(Engine):
         self.set_register("sp", pointer)
         self.set_register("lr", self._handler_end | 1)
         return self.memory.read_word(table + 4 * _SYSTICK) & ~1
+
+    def _next_interrupt(self) -> int | None:
+        """The handler does not interrupt itself."""
+        return None if self.around.interrupted else self.around.registers.timers.next_interrupt()
 
     def _end(self) -> None:
         if self._row_start is None:
@@ -273,7 +277,7 @@ class Chip(Engine):
         if last and last.name == "bkpt" and last.immediate == 0xAB and last.address == pc:
             self.semihost(pc)
             return last.end
-        due = None if self.around.interrupted else self.around.registers.timers.next_interrupt()
+        due = self._next_interrupt()
         if last and last.name in ("wfi", "wfe") and last.end == pc and due is not None:
             self.machine["cycles"] += max(due - now, 0)
             return pc

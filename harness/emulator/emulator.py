@@ -266,7 +266,7 @@ class Emulator(Target):
             fault.row += 1
             raise
         self._heap_bytes = max(self._heap_bytes or 0, heap_bytes or 0)
-        return np.concatenate([first.view(np.uint8), rest.view(np.uint8)]).view(plan.result)
+        return plan.joined([first, rest])
 
     def _submit(self, executor: Executor, plan: Plan, rows: Array, setup: Setup) -> Callable[[], Array | None]:
         if self._packed is None or self._packed[0] is not setup:
@@ -296,7 +296,7 @@ class Emulator(Target):
     def _joined(self, plan: Plan, program: Program, parts: list[copies.Part]) -> Array:
         self._engine.output += b"".join(part.output for part in parts)
         self._note_memory(program, max(part.heap_bytes for part in parts))
-        return np.concatenate([part.records for part in parts]).view(plan.result)
+        return plan.joined(part.records for part in parts)
 
     def _program(self, plan: Plan, constants: bytes) -> Program:
         around = self._engine.around

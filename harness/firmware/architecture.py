@@ -8,7 +8,7 @@ from typing import Any
 from harness.errors import HarnessError
 from harness.firmware import riscv
 from harness.firmware.cores import CORES, Core
-from harness.firmware.dwarf import reading
+from harness.firmware.units import reading
 
 # Tag_CPU_arch in Arm's "Addenda to the ABI" (ABI-addenda32), and the cores of each. The first is the slowest.
 _CPUS = {

@@ -10,8 +10,6 @@ from elftools.dwarf.dwarf_expr import DWARFExprParser
 from harness.firmware.types import CType, number, read_type
 from harness.firmware.units import Units, descendants, holder, name_of, own, reading, type_of
 
-__all__ = ["WORD", "DebugInfo", "Signature", "reading"]
-
 _ASSEMBLY = 0x8001  # DW_LANG_Mips_Assembler, which every assembler uses
 _NOCALL = 3  # DW_CC_nocall
 

@@ -179,9 +179,10 @@ class Image:
 
     def function_at(self, address: int) -> Symbol | None:
         """The function that holds `address`. Assembly often gives no size, so a sizeless one runs up to the next."""
-        below = self._code[: bisect.bisect_right(self._code, address, key=lambda symbol: symbol.address)]
-        holding = (symbol for symbol in reversed(below) if address < symbol.address + symbol.size)
-        return next(holding, below[-1] if below and not below[-1].size else None)
+        code = self._code
+        count = bisect.bisect_right(code, address, key=lambda symbol: symbol.address)
+        holding = (code[i] for i in reversed(range(count)) if address < code[i].address + code[i].size)
+        return next(holding, code[count - 1] if count and not code[count - 1].size else None)
 
     @cached_property
     def _code(self) -> list[Symbol]:

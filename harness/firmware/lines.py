@@ -43,8 +43,8 @@ class Lines:
         if address not in self._found:
             with reading(self._units.path):
                 tables = (self._table(unit)[0] for unit in self._units.covering(address))
-                before = (rows[: bisect.bisect_left(rows, (address + 1,))][-1:] for rows in tables)
-                self._found[address] = next((row.line for rows in before for row in rows if row.line), None)
+                lines = (rows[n - 1].line for rows in tables if (n := bisect.bisect_left(rows, (address + 1,))))
+                self._found[address] = next(filter(None, lines), None)
         return self._found[address]
 
     def rows(self) -> list[list[Row]]:

@@ -1,6 +1,7 @@
 """Watch the checks of one test, and measure each for a baseline, against one, or for the report."""
 
 import contextlib
+import functools
 import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -14,6 +15,7 @@ from harness import timing
 from harness.checks.candidates import Candidates
 from harness.checks.trial import Batch, Rule, Trial, Verdict
 from harness.errors import CheckFailed, Fault, HarnessError
+from harness.firmware.image import Image
 from harness.gate.details import Details, describe
 from harness.gate.record import Build, Case, Entry, Key, decode, encode
 from harness.gate.sampling import Digest, Sample
@@ -121,7 +123,7 @@ class Recorder:
         target, sample, old = watched.model.target, watched.sample, self.baseline.get(watched.key)
         assert isinstance(target, Target)
         entry = _entry(watched, target, seed)
-        found = Measurement(_build(target), failure=failure)
+        found = Measurement(_build(target.image), failure=failure)
         costs, specs = target.costs, [*watched.model.inputs, *watched.model.outputs]
         row_seconds = costs.per_cycle * sample.worst.cycles + (costs.per_byte + 1e-8) * sum(s.nbytes for s in specs)
         if failure is None and (self.saving or old is None):
@@ -151,8 +153,8 @@ def _unjudged(results: Results) -> Verdict:
     return Verdict(results, np.zeros(len(results.counts), bool), lambda _: ("", []), list)
 
 
-def _build(target: Target) -> Build:
-    image = target.image
+@functools.lru_cache(maxsize=4)  # every check of an image asks
+def _build(image: Image) -> Build:
     sizes: Counter[str] = Counter()
     for symbol in {symbol.address: symbol for symbol in image.symbols if symbol.is_code and symbol.size}.values():
         sizes[(image.function_at(symbol.address) or symbol).display_name] += symbol.size
