@@ -5,6 +5,7 @@ Whichever process runs a test measures it. The measurements travel with its repo
 
 import fnmatch
 import os
+import re
 from collections.abc import Generator, Sequence
 from pathlib import Path
 from typing import Any
@@ -266,7 +267,9 @@ class Gate:
         return [text for value in values for text in ([value] if isinstance(value, str) else value)]
 
     def _is_typed(self, text: str) -> bool:
-        return any(text in str(argument) for argument in self._config.invocation_params.args)
+        """As an option's whole value, not as a part of some other argument."""
+        value = re.compile(rf"(-\w*[km]=?|--(deselect|ignore|ignore-glob)=)?{re.escape(text)}")
+        return any(value.fullmatch(str(argument)) for argument in self._config.invocation_params.args)
 
 
 def _has_contents(path: Path) -> bool:

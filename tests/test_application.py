@@ -157,6 +157,16 @@ def test_heap_and_reserved_stack(firmware):
         mcu.call("allocate", 20_000)
 
 
+def test_heap_of_one_row_leaves_the_next_its_stack(firmware):
+    model = harness.Emulator(firmware).model("allocate_or_frame", Input(np.uint8), 9000)
+    assert model.run([1, 1, 0]).outputs[0].tolist() == [1, 1, 1]
+
+
+def test_row_that_reads_no_sample_may_come_first(firmware):
+    model = harness.Emulator(firmware).model("average_if", Input(np.uint8), Input(np.uint16, 4, at=ADC_DATA))
+    assert model.run([0, 1], [[8] * 4] * 2).outputs[0].tolist() == [0, 8]
+
+
 def test_backtrace_has_inlined_frames(firmware):
     with pytest.raises(Fault, match="null pointer") as caught:
         harness.Emulator(firmware).call("outer", None)

@@ -184,7 +184,7 @@ def test_only_the_command_line_may_leave_checks_out(project):
     assert project.gate("--mcu-target=cortex-m0") == 1
     assert project.says("recorded on emulator, and ran on cortex-m0@emulator")
     project.pytester.makeini("[pytest]\naddopts = -k agrees")
-    assert project.gate() == 1
+    assert project.gate() == project.gate("--junitxml=agrees.xml") == 1
 
 
 def test_nothing_measured_fails(project):

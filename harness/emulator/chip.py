@@ -153,6 +153,8 @@ class Chip(Engine):
         self.peripherals.begin(around.registers)
         self.heap_bytes = around.heap[1] - around.heap[0]
         machine["stack_floor"] = self._floor(around.stack_pointer) if self.heap_bytes else around.stack_floor
+        if isolated:
+            machine["first_floor"] = machine["stack_floor"]
         # The meter starts rows by itself. Where each is to be interrupted at the same moment, it is told to stop then.
         due = around.registers.timers.next_interrupt() if isolated else None
         machine["max_cycles"] = self.max_cycles if due is None else min(max(due - around.clock, 0), self.max_cycles)

@@ -236,11 +236,11 @@ class Emulator(Target):
     def _predict(self, plan: Plan, rows: Array, setup: Setup) -> Array:
         """Rows that each start afresh. Once there is enough work, other cores share it."""
         engine, start, threads = self._engine, setup.start, 1
-        if plan not in self._row_seconds and len(rows) > 1:
-            return self._predict_after_first(plan, rows, setup)
-        if not (self.searching or engine.is_profiling) and len(rows) > 1:
-            threads = self._copies.threads_for(len(rows), len(rows) * self._row_seconds.get(plan, 0))
         program = self._program(plan, setup.constants)
+        if len(rows) > 1 and not (self.searching or engine.is_profiling or program.feeds):
+            if plan not in self._row_seconds:
+                return self._predict_after_first(plan, rows, setup)
+            threads = self._copies.threads_for(len(rows), len(rows) * self._row_seconds[plan])
         if threads > 1 and (task := copies.task_for(engine, program, setup.constants, start)):
             self._state = None
             try:

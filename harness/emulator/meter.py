@@ -102,6 +102,7 @@ def _finish_row(uc: int, machine: Any) -> None:
     result.new_branches = machine.new_branches
     _make_moves(uc, machine, machine.moves_after, machine.moves_end)
     if machine.context:
+        machine.stack_floor = machine.first_floor  # a heap that grew may have raised it
         context_restore(uc, machine.context if machine.row + 1 == machine.rows else machine.row_context)
         for i in range(machine.written_count):
             offset = at(machine.written, np.int64)[i]

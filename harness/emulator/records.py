@@ -102,7 +102,7 @@ RESULT = np.dtype([("cycles", "i8"), ("instructions", "i8"), ("stack", "i4"), ("
 MACHINE = record(
     "word address "  # scratch for register values, and the address of this record and so of that scratch
     "previous cycles instructions limit edges edge_mask flash_cycles "  # all that a plain block needs
-    "pause_at max_cycles row_cycles row_instructions entry_sp lowest_sp stack_floor yield_at new_branches "
+    "pause_at max_cycles row_cycles row_instructions entry_sp lowest_sp stack_floor first_floor yield_at new_branches "
     "predicted level "  # the branch that Hazard3 would predict, and the state of its buffer
     "pc_id sp_id it_id page "  # see isa.py
     "stop site detail "  # a Stop, the instruction at fault, and an address or block that goes with it

@@ -103,6 +103,9 @@ APART uint32_t frame(uint32_t size) {
     return bytes[0] = 1;
 }
 
+APART uint32_t allocate_or_frame(uint8_t heap, uint32_t size) { return heap ? allocate(size) : frame(size); }
+APART int32_t average_if(uint8_t wanted) { return wanted ? average() : 0; }
+
 extern void initialise_monitor_handles(void);
 APART int say(int number) {
     initialise_monitor_handles();
