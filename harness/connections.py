@@ -4,6 +4,7 @@ import inspect
 import os
 from collections.abc import Collection, Sequence
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 import harness
@@ -11,12 +12,16 @@ from harness.board.places import WAIT_SECONDS, gathering
 from harness.errors import HarnessError
 from harness.firmware.boards import Platform
 from harness.firmware.files import read_firmware
-from harness.target import Target
+from harness.firmware.target_kinds import TARGET_KINDS
+from harness.target.capability import Capability
+from harness.target.target import Target
 
 _SPARE_EMULATORS = 7  # kept open beside the largest group that a test has asked for
 
 
 class Connections:
+    """Opens targets on demand, and resets them for the next test instead of opening them again."""
+
     def __init__(self, bench: Path) -> None:
         self._bench = bench
         self._open: dict[object, tuple[Target, object]] = {}  # each with its state after start-up
@@ -29,10 +34,10 @@ class Connections:
         keys: list[object] = [(file, files[:n].count(file), platform, repr(options)) for n, file in enumerate(files)]
         self._open = {key: entry for key, entry in self._open.items() if not entry[0].closed}
         complete = all(key in self._open for key in keys)
-        if platform.is_attached:
+        if platform.kind.is_attached:
             # A run that held one board while it waited for another could deadlock.
             self.close(boards_only=True, keep=keys if complete else ())
-        elif platform.where != "emulator" and not complete:
+        elif platform.kind.has_line and not complete:
             self.close(boards_only=True, keep=keys)
         if not complete:
             self._connect(dict(zip(keys, images, strict=True)), platform, options)
@@ -46,7 +51,7 @@ class Connections:
         return [self._open[key][0] for key in keys]
 
     def console(self, firmware: Path, platform: Platform, options: dict[str, Any]) -> "harness.Console":
-        if platform.where == "emulator":
+        if not platform.kind.has_line:
             raise HarnessError("the emulator has no serial port; pass --mcu-target BOARD@qemu, or a board's port")
         self.close(boards_only=True)
         chosen = _options_for(harness.Console, {"bench": self._bench, **options})
@@ -54,7 +59,7 @@ class Connections:
 
     def close(self, boards_only: bool = False, keep: Collection[object] = ()) -> None:
         for key, (target, _) in list(self._open.items()):
-            if key not in keep and not (boards_only and "emulator" in target.has):
+            if key not in keep and not (boards_only and Capability.NO_LATENCY in target.has):
                 del self._open[key]
                 target.close()
 
@@ -72,20 +77,16 @@ class Connections:
 
 
 def _new_target(image: Path, platform: Platform, options: dict[str, Any]) -> Target:
-    if platform.where == "emulator":
-        core = {"core": platform} if platform.core else {}
-        return harness.Emulator(image, **_options_for(harness.Emulator, options | core))
-    return harness.Board(image, platform.where, board=platform, **_options_for(harness.Board, options))
+    target_class: type[Target] = resolve_name(platform.kind.target_class)
+    return target_class.open(image, platform, _options_for(target_class, options))
 
 
-def _options_for(kind: type, options: dict[str, Any]) -> dict[str, Any]:
-    """One set of options serves every target, and each takes those that it knows."""
-    others = options.keys() - inspect.signature(kind).parameters.keys()
-    known = (
-        {name for each in (harness.Emulator, harness.Board) for name in inspect.signature(each).parameters}
-        if others
-        else set()
-    )
-    if unknown := others - known:
-        raise HarnessError(f"mcu_options has {unknown.pop()!r}, which neither Emulator nor Board takes")
+def _options_for(constructor: type, options: dict[str, Any]) -> dict[str, Any]:
+    """Pick the options that a constructor takes. One set of options serves every kind of target."""
+    others = options.keys() - inspect.signature(constructor).parameters.keys()
+    # The other kinds are slow to import, so they are looked at only if there are options left over.
+    for name in sorted(others - {"bench"}):
+        classes = (resolve_name(kind.target_class) for kind in TARGET_KINDS.values())
+        if not any(name in inspect.signature(each).parameters for each in classes):
+            raise HarnessError(f"mcu_options has {name!r}, which neither Emulator nor Board takes")
     return {name: value for name, value in options.items() if name not in others}

@@ -60,10 +60,10 @@ def _type_of_record(record: Any, _: Any) -> Any:
 
 if TYPE_CHECKING:
 
-    class Record(ctypes.Structure):
+    class NativeRecord(ctypes.Structure):
         """A C struct with the fields that its class annotates."""
 else:
-    Record = _RecordType("Record", (ctypes.Structure,), {})
+    NativeRecord = _RecordType("NativeRecord", (ctypes.Structure,), {})
 
 
 @overload_method(types.Integer, "bit_length")

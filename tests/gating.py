@@ -5,10 +5,10 @@ import json
 from msgspec.structs import replace
 
 import harness
-from harness import listening
 from harness.checks.context import context
 from harness.gate.outcome import Files, Outcome
 from harness.gate.recorder import Recorder
+from harness.target import listening
 
 
 class Releases:

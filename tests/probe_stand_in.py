@@ -15,8 +15,8 @@ from harness.emulator.cpu import Blueprint
 from harness.emulator.faults import explain
 from harness.emulator.machine import NEVER, Held, Hung, Stopped
 from harness.emulator.memory_map import memory_map
-from harness.emulator.system.chip import Chip, Surroundings
-from harness.emulator.system.peripherals import Access
+from harness.emulator.system.chip import Surroundings, System
+from harness.emulator.system.peripherals import Permission
 from harness.firmware.image import Function, Image
 from harness.gdb.packets import PointKind, Refused
 from harness.gdb.server import Halt, Signal, listen, serve
@@ -34,7 +34,7 @@ class ProbeStandIn(CoreView):
         self.image = image = Image(elf)
         core = image.architecture.core()
         self.layout = memory_map(image, core, None, None)
-        super().__init__(Chip(Blueprint(image, core, self.layout, NEVER // 2, translate=False)))
+        super().__init__(System(Blueprint(image, core, self.layout, NEVER // 2, translate=False)))
         self.registers = [one._replace(number=one.number + 7 * (one.number > 15)) for one in self.registers]
         self.comparators = 4 if core.is_baseline else 6
         self.latency = latency
@@ -77,7 +77,7 @@ class ProbeStandIn(CoreView):
         self.cpu.registers[:] = 0
         self.cpu.registers[SP] = top
         around = Surroundings(top, registers=self.chip.registers_at_reset())
-        self.chip.peripherals.access = Access.START_UP  # in which every register acts as RAM
+        self.chip.peripherals.access = Permission.START_UP  # in which every register acts as RAM
         self.chip.surround(around)
         self.chip.begin(isolated=False)
         self.cpu.start_thread(top)

@@ -142,14 +142,16 @@ def test_bad_manners_fault_in_a_prediction_but_not_in_a_call(any_board):
 
 
 def run_changed(board, model, rows, **changes):
-    plan = replace(model._bound.plan, **changes)
-    results = board._run(plan, pack_rows(model._bound, model.batches(rows)), model._setup, stream=False)
+    plan = replace(model.rehearsal.bound.plan, **changes)
+    results = board.run_rows(
+        plan, pack_rows(model.rehearsal.bound, model.batches(rows)), model.rehearsal.setup, stream=False
+    )
     return results.view(np.uint8).reshape(len(rows), -1)[:, 24].tolist(), results["stack"].max()
 
 
 def test_plan_may_skew_a_buffer_and_dirty_the_stack(any_board):
     model = any_board.model("address_of", Input(np.uint8, 4))
-    (argument,) = model._bound.plan.arguments
+    (argument,) = model.rehearsal.bound.plan.arguments
     for skew in (0, 1, 6):
         skewed = replace(argument, form=argument.form._replace(skew=skew))
         assert run_changed(any_board, model, [[0] * 4], arguments=(skewed,))[0] == [skew]

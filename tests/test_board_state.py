@@ -8,7 +8,7 @@ import pytest
 import harness
 from harness import CheckFailed, HarnessError, Input
 from harness.board.spans import merged, without
-from harness.board.state import Changes, Experiment, Memory, Variable
+from harness.board.state import BoardRam, Changes, Experiment, RamPart
 
 SOURCE = Path(__file__).with_name("firmware") / "on_a_board.c"
 HEAP = """
@@ -99,7 +99,7 @@ def test_heap_of_the_firmwares_own_making_is_carried(compile_text):
         assert mcu.call("delta", 5).value == 4
 
 
-class Chip(Memory):
+class Chip(BoardRam):
     """Memory that can only be read, as through a debug probe. Its slow timer fires once, soon after each restart."""
 
     def __init__(self):
@@ -123,7 +123,7 @@ class Chip(Memory):
 
 def test_slow_timer_that_fires_during_the_prediction_is_not_taken_for_the_models():
     chip = Chip()
-    changes = Changes([Variable(name, (4 * n, 4)) for n, name in enumerate(["timer", "flag", "gain", "rest"])], 100)
+    changes = Changes([RamPart(name, (4 * n, 4)) for n, name in enumerate(["timer", "flag", "gain", "rest"])], 100)
     chip.predict()
     changes.learn(chip, Experiment(chip.restart, chip.predict, chip.idle), [], [])
     best, *_, last = changes.choices([], [])

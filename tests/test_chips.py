@@ -5,11 +5,11 @@ import pytest
 
 import harness
 from harness import CheckFailed, HarnessError, Input
+from harness.cli.first_test import write_first_test
 from harness.firmware.boards import core_at, platform_named
 from harness.firmware.chips import chips
 from harness.firmware.image import Image
 from harness.firmware.listing import listing
-from harness.first_test import write_first_test
 
 SUM = """
 static const unsigned table[2048] = {1, 2, 3, [2000] = 7};

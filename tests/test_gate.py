@@ -17,7 +17,7 @@ import pytest
 import harness.emulator.emulator
 import harness.gate.report
 import harness.plugin.gate  # noqa: F401
-from harness import cli
+from harness.cli import main as cli
 from harness.gate.charts import failing_input
 
 FIRMWARE = """

@@ -14,8 +14,9 @@ import harness
 from harness import Input, Output, timing
 from harness.firmware.boards import platform_named
 from harness.gate import history, metrics, storage
-from harness.results import Results
-from harness.target import Costs, Device, Model
+from harness.target.device import Costs, Device
+from harness.target.model import Model
+from harness.target.results import Results
 
 # Every knob is a variable, so that turning one changes neither the code nor its size.
 KNOBS = """
@@ -370,7 +371,7 @@ def test_arguments_of_every_kind_tell_data_apart(releases, kind):
 
 def test_device_with_no_image(releases):
     class Remote(Model):
-        def _predict(self, batches, stream, started):
+        def predict_rows(self, batches, stream, started):
             nothing = np.zeros(len(batches[0]), int)
             return Results([batches[0] + self.error], None, None, None, nothing, nothing, "unknown")
 

@@ -18,7 +18,7 @@ import harness
 from harness import Input, Output
 from harness.emulator import replay
 from harness.gdb.client import Client
-from harness.gdb.packets import Channel, Disconnected, Point, PointKind, Refused
+from harness.gdb.packets import Channel, Disconnected, PointKind, Refused, StopPoint
 from harness.gdb.server import Edge, Signal, listen, serve
 
 SOURCE = Path(__file__).parent / "firmware" / "stepping.c"
@@ -192,7 +192,7 @@ def test_stream_is_held_at_its_last_row_with_the_others_behind_it(held):
     with held(lambda mcu: mcu.model("accumulate", Input(np.int8)).stream([5, 6, 7])) as debuggee:
         peak = harness.Emulator(debuggee.elf).image.address_of("peak")
         assert (debuggee.cpu.registers[0], debuggee.read(peak, 1)) == (7, bytes([11]))
-        debuggee.insert(Point(PointKind.HARDWARE, debuggee.pc, 2))
+        debuggee.insert(StopPoint(PointKind.HARDWARE, debuggee.pc, 2))
         debuggee.resume(False, True, never)
         assert (debuggee.cpu.registers[0], debuggee.read(peak, 1)) == (6, bytes([5]))
 
@@ -331,6 +331,12 @@ def test_pytest_holds_each_failure_and_the_command_a_saved_one(gdb, tmp_path):
     saved = tmp_path / "test_it.failures.json"
     entry = next(line for line in saved.read_text().splitlines() if "test_wraps" in line)
     saved.write_text(saved.read_text().replace(entry, f"{entry},\n{entry.replace('[[110]]', '[[222]]')}"))
-    command = [sys.executable, "-c", "import sys, harness.cli; sys.exit(harness.cli.main())", "debug", saved.name]
+    command = [
+        sys.executable,
+        "-c",
+        "import sys; from harness.cli.main import main; sys.exit(main())",
+        "debug",
+        saved.name,
+    ]
     assert_in_order(attend(command, tmp_path), "1 +test_wraps", "2 +test_wraps")
     assert_in_order(attend([*command, "2", "-q"], tmp_path, ["next", "info args"]), "a = 222\n", "1 failed")

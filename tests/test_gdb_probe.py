@@ -14,7 +14,8 @@ import pytest
 from probe_stand_in import ProbeStandIn
 
 import harness
-from harness import Fault, HarnessError, Input, Output, selftest
+from harness import Fault, HarnessError, Input, Output
+from harness.cli.selftest import contract as selftest
 from harness.firmware.boards import TARGETS
 from harness.gdb import server
 from harness.gdb.client import Client
@@ -316,7 +317,7 @@ def test_absent_server_and_bad_benches(release, tmp_path):
 def test_selftest_of_a_release_starts_and_stops_the_server(release, require, tmp_path):
     require("@qemu")
     _, port = qemu_bench(tmp_path, "cortex-m4", "mps2-an386")
-    command = [sys.executable, "-c", "import sys, harness.cli; sys.exit(harness.cli.main())", "selftest"]
+    command = [sys.executable, "-c", "import sys; from harness.cli.main import main; sys.exit(main())", "selftest"]
     command += ["cortex-m4@bench", "--firmware", release(), "--boot", "ready"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True)
     assert b"4 passed" in done.stdout, done.stdout.decode()

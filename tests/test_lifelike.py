@@ -8,8 +8,8 @@ from harness import CheckFailed, Fault, HarnessError, Input, Output, Scratch, as
 from harness.checks.context import context
 from harness.checks.saved import SavedFailures
 from harness.errors import NoRoom
-from harness.results import Results
-from harness.target import Model
+from harness.target.model import Model
+from harness.target.results import Results
 
 SOURCE = """
 #include <stdint.h>
@@ -301,7 +301,7 @@ def test_model_without_a_rehearsal_is_run_in_another_order(emulator):
     class Remembering(Model):
         last = 0
 
-        def _predict(self, batches, stream, started):
+        def predict_rows(self, batches, stream, started):
             outputs = batches[0] + (np.r_[self.last, batches[0][:-1]] == 2)
             self.last = batches[0][-1]
             nothing = np.zeros(len(outputs), int)

@@ -9,7 +9,7 @@ import dense_network as network
 import numpy as np
 import pytest
 
-from harness import cli
+from harness.cli import main as cli
 
 LAYERS = "--layer dense=arena --layer dense=&arena[8]"
 

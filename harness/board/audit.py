@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from harness.board.frames import Failure, Frames, stray_write
+from harness.board.frames import FrameFailure, Frames, stray_write
 from harness.board.job import Job
 from harness.board.session import Session
-from harness.board.workspace import Kind, Step
+from harness.board.workspace import AgentStep, StepKind
 from harness.calling.plan import VALUE_OFFSET
 from harness.calling.values import Array
 
@@ -15,7 +15,7 @@ _MOST_UNUSED_BYTES = 1 << 20  # that are painted; no microcontroller has more in
 _CONFIRMATIONS = 4  # of a depth that moves with the buffers, since an interrupt may once deepen the stack by as much
 
 
-def audit(session: Session, frames: Frames, predict: Callable[[bool], tuple[Job, Array]]) -> Failure | None:
+def audit(session: Session, frames: Frames, predict: Callable[[bool], tuple[Job, Array]]) -> FrameFailure | None:
     """Run the rows three times, each under other paint, and the last time with their buffers moved.
 
     `predict` runs them one to a frame, and takes whether to move the buffers. Meanwhile the RAM that nothing uses is
@@ -26,10 +26,10 @@ def audit(session: Session, frames: Frames, predict: Callable[[bool], tuple[Job,
     jobs, results = [], []
     for moved, paint in ((False, 0x9B), (False, None), (True, 0x64)):
         if paint and size > 0:
-            session.take([Step(Kind.FILL, start, paint * 0x01010101, size)])
+            session.take([AgentStep(StepKind.FILL, start, paint * 0x01010101, size)])
         job, result = predict(moved)
         if paint and size > 0 and (address := session.first_change((start, size), paint)) is not None:
-            return Failure(stray_write(job, address), 0)
+            return FrameFailure(stray_write(job, address), 0)
         jobs.append(job)
         results.append(result)
 
@@ -38,7 +38,7 @@ def audit(session: Session, frames: Frames, predict: Callable[[bool], tuple[Job,
             "the same input gave other outputs when only the bytes around its buffers were changed. "
             "Look for a read outside a buffer, or of a peripheral or a variable that interrupts change"
         )
-        return Failure(cause, int(rows[0]))
+        return FrameFailure(cause, int(rows[0]))
 
     # A write into the stack's paint passes for a deep stack, but that would not move with the buffers.
     depth = results[0]["stack"].astype(np.int64)
@@ -50,7 +50,7 @@ def audit(session: Session, frames: Frames, predict: Callable[[bool], tuple[Job,
                 follows &= predict(True)[1]["stack"] == depth + shift
         if follows.any():
             row = int(follows.argmax())
-            return Failure(stray_write(jobs[0], frames.stack_top - int(depth[row])), row)
+            return FrameFailure(stray_write(jobs[0], frames.stack_top - int(depth[row])), row)
     return None
 
 

@@ -17,9 +17,10 @@ from harness.board.port import RETURN_SECONDS, Port, PortLost
 from harness.board.probe import SCHEME, Probe
 from harness.board.stand_ins import StandIn
 from harness.errors import HarnessError
-from harness.firmware.boards import STAND_INS, Platform, check_table, read_toml
+from harness.firmware.boards import Platform, check_table, read_toml
 from harness.firmware.image import Image
-from harness.target import as_text
+from harness.firmware.target_kinds import kind_at
+from harness.text import as_text
 
 _COMMAND_SECONDS = 300
 
@@ -40,7 +41,7 @@ class BenchBoard:
 
     @property
     def is_stand_in(self) -> bool:
-        return self.port in STAND_INS
+        return kind_at(self.port).simulator is not None
 
     @property
     def is_probe(self) -> bool:

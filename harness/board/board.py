@@ -5,15 +5,15 @@ import os
 import weakref
 from collections.abc import Iterator
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
-from harness import listening
 from harness.board.audit import audit, differs
 from harness.board.counter import Counter, NoCounter
-from harness.board.frames import Failure, Frames
-from harness.board.history import Called, State, Wrote
+from harness.board.frames import FrameFailure, Frames
+from harness.board.history import Called, History, Wrote
 from harness.board.job import Job, Order
 from harness.board.places import WAIT_SECONDS, is_behind_probe, open_port, platform_at
 from harness.board.port import LATENCY_SECONDS
@@ -22,13 +22,18 @@ from harness.board.probe_session import ProbeOptions, ProbeSession
 from harness.board.serial_session import SerialSession
 from harness.board.session import Crashed, Session
 from harness.board.spans import Span
-from harness.board.state import HEAP, Changes, Experiment, Overrun, Upkeep, heap_of, variables_of
+from harness.board.state import HEAP, Changes, Experiment, OutputOverrun, Upkeep, heap_of, variables_of
 from harness.calling.plan import Plan, Role
 from harness.calling.values import Array, is_finite
 from harness.errors import Fault, HarnessError, NoRoom
 from harness.firmware.boards import Platform
 from harness.firmware.image import AVR_RAM, Image
-from harness.target import Costs, Setup, Target, as_text
+from harness.target import listening
+from harness.target.backend import Setup
+from harness.target.capability import Capability
+from harness.target.device import Costs
+from harness.target.target import Target
+from harness.text import as_text
 
 if TYPE_CHECKING:
     from harness.board.twin import Twin
@@ -97,22 +102,26 @@ class Board(Target):
         except BaseException:
             self._port.close()
             raise
-        has = {"instructions" if self._port.ticks_per_instruction else "cycles"}
+        has = {Capability.INSTRUCTIONS if self._port.ticks_per_instruction else Capability.CYCLES}
         has = set() if isinstance(self.counter, NoCounter) else has
         costs = Costs(1 / (clock_hz or _NOMINAL_HZ), self._port.seconds_for(1), LATENCY_SECONDS)
         super().__init__(image, str(platform), self._port.cycle_source, has, costs)
         self.core = platform.core or image.architecture.family()
         self.modelled = self._port.modelled
         self.counted_at_hz = clock_hz
-        self._present = State()
-        self._loaded: State | None = self._present  # what the board itself is in; None if unknown
+        self._present = History()
+        self._loaded: History | None = self._present  # what the board itself is in; None if unknown
         self._place = boot if isinstance(self._port, Probe) else "mcu_agent_run"  # where calls start from
         self._paints_all = paint_bytes is None  # of the RAM beyond the variables, so nothing can live there
         self._last_job: Job  # of the last batch
         self._scratched_by: Setup | None = None  # a model that may have left data behind, which only it may see
         # By a model's start, then by its function's address and whether it has `state=`.
-        self._changes: weakref.WeakKeyDictionary[State, dict[tuple[int, bool], Changes]] = weakref.WeakKeyDictionary()
+        self._changes: weakref.WeakKeyDictionary[History, dict[tuple[int, bool], Changes]] = weakref.WeakKeyDictionary()
         self.mark()
+
+    @classmethod
+    def open(cls, elf: Path, platform: Platform, options: dict[str, Any]) -> Self:
+        return cls(elf, platform.where, board=platform, **options)
 
     def _start_probe(self, session: ProbeSession, image: Image, platform: Platform) -> None:
         self.session = session
@@ -134,24 +143,24 @@ class Board(Target):
         self._port.output.clear()
         return text
 
-    def _release(self) -> None:
+    def release(self) -> None:
         self._port.close()
         self.__dict__.pop("_twin", None)
 
-    def _save(self) -> State:
+    def save_state(self) -> History:
         return self._present
 
-    def _load(self, state: State) -> None:
+    def load_state(self, state: History) -> None:
         self._present = state  # the board follows when it is next used
 
-    def _read(self, address: int, size: int) -> bytes:
+    def read_memory(self, address: int, size: int) -> bytes:
         with self._using(None):
             self._restore(self._present)
             return self._transfer(address, size, [])
 
-    def _write(self, address: int, data: bytes) -> None:
+    def write_memory(self, address: int, data: bytes) -> None:
         self._check_writable(address, len(data))
-        self._present = State(self._present, Wrote(address, data))
+        self._present = History(self._present, Wrote(address, data))
 
     def _check_writable(self, address: int, size: int) -> None:
         """The agent would write anywhere, and a byte at a time, which a peripheral may not take."""
@@ -160,20 +169,20 @@ class Board(Target):
         if stored or not any(abs(s.address - start) < 1 << 24 for s in self.image.sections if s.in_ram):
             raise HarnessError(f"on {self.name}, only RAM can be written, and {address:#010x} is not in it")
 
-    def _run(self, plan: Plan, rows: Array, setup: Setup | None, *, stream: bool) -> Array:
+    def run_rows(self, plan: Plan, rows: Array, setup: Setup | None, *, stream: bool) -> Array:
         for span in _ports(plan, Role.INPUT):
             self._check_writable(*span)
         with self._using(setup):
             if setup is None:
                 self._restore(self._present)
                 results = self._batch(Order(plan, None, None), rows)
-                self._present = self._loaded = State(self._present, Called(plan, rows))
+                self._present = self._loaded = History(self._present, Called(plan, rows))
             else:
                 results = self._predict(Order(plan, setup, None if stream else Upkeep()), rows)
             self._frames.check_counts()
             return results
 
-    def _audit(self, plan: Plan, rows: Array, setup: Setup, *, stream: bool) -> None:
+    def audit_rows(self, plan: Plan, rows: Array, setup: Setup, *, stream: bool) -> None:
         seen: list[Array] = []
 
         def predict(moved: bool) -> tuple[Job, Array]:
@@ -197,7 +206,7 @@ class Board(Target):
         counts, seen = self._twin.opinion(plan, rows, setup, stream, results)
         if seen:
             cause = f"{seen.cause}, as the emulator sees when it runs the same row"
-            raise self._fault(Failure(cause, site=seen.address), plan, seen.row)
+            raise self._fault(FrameFailure(cause, site=seen.address), plan, seen.row)
         return counts
 
     @cached_property
@@ -209,7 +218,7 @@ class Board(Target):
         return Twin.of(self.image, self._place)
 
     @contextlib.contextmanager
-    def _traceable(self, start: State) -> Iterator[tuple[Target, object]]:
+    def traceable(self, start: History) -> Iterator[tuple[Target, object]]:
         if self._twin is None:
             raise HarnessError("the emulator cannot run this image, and a board cannot be traced")
         with listening.attached(None):  # the twin is none of the test's targets
@@ -234,7 +243,7 @@ class Board(Target):
                 ) from None
             raise
 
-    def _restore(self, state: State) -> None:
+    def _restore(self, state: History) -> None:
         if state is self._loaded:
             return
         needs_restart, events = state.way_from(self._loaded)
@@ -248,7 +257,7 @@ class Board(Target):
                 self._transfer(event.address, 0, [event])
         self._loaded = state
 
-    def _restart(self, state: State) -> None:
+    def _restart(self, state: History) -> None:
         self._loaded = None
         self._restore(state)
 
@@ -383,7 +392,7 @@ class Board(Target):
         experiment = Experiment(lambda: self._restart(setup.start), predict, idle)
         try:
             changes.learn(self.session, experiment, _ports(plan), _ports(plan, Role.OUTPUT))
-        except Overrun as overrun:
+        except OutputOverrun as overrun:
             try:
                 changes.fences_outputs = not self._ask_twin(plan, row, setup, False, results[0])
             except Fault as fault:
@@ -397,9 +406,9 @@ class Board(Target):
                 f"buffer overrun: write past the end of {name} ({overrun.output[1]:,} bytes), "
                 f"into {overrun.neighbour}. If the function is meant to change what follows that output, pass state=[]"
             )
-            raise self._fault(Failure(cause), plan, number) from None
+            raise self._fault(FrameFailure(cause), plan, number) from None
 
-    def _fault(self, failure: Failure, plan: Plan, row: int) -> Fault:
+    def _fault(self, failure: FrameFailure, plan: Plan, row: int) -> Fault:
         fault = self.image.fault(failure.cause, failure.site, plan.function, self.name, failure.callers)
         fault.row = row
         fault.cycles = int(self.session.timeout / self.costs.per_cycle) if failure.hung else 0

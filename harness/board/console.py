@@ -12,7 +12,7 @@ from harness.board.port import RETURN_SECONDS, PortLost
 from harness.errors import HarnessError
 from harness.firmware.boards import Platform
 from harness.firmware.image import Image
-from harness.target import as_text
+from harness.text import as_text
 
 _MOST_BYTES = 16 << 20
 _QUIET_SECONDS = 0.3  # after which no more of a word is to come

@@ -10,10 +10,10 @@ import numpy as np
 
 from harness.board.counter import Counter
 from harness.board.job import Job, Order, make_job
-from harness.board.link import Reply, Status
+from harness.board.link import Reply, RunStatus
 from harness.board.session import Crashed, Session
 from harness.board.spans import Span
-from harness.board.workspace import Finding, Kind, Step
+from harness.board.workspace import AgentStep, Breach, StepKind
 from harness.calling.values import Array
 from harness.errors import HarnessError
 from harness.firmware.image import AVR_RAM, Image
@@ -27,7 +27,7 @@ _STRAY = "stray write: outside every buffer of the call, into the agent's own me
 _PAINTS = np.array([b for b in range(0x83, 0xEC) if b & 15 not in (0, 5, 10, 15, b >> 4) and b not in (0xC3, 0xCD)])
 
 
-class Failure(NamedTuple):
+class FrameFailure(NamedTuple):
     """Why a frame ended badly."""
 
     cause: str
@@ -104,29 +104,31 @@ class Frames:
         self._slowest = (0.0, 0)
         self._counter.check_silence(*slowest)
 
-    def explain(self, crashed: Crashed, job: Job) -> Failure:
+    def explain(self, crashed: Crashed, job: Job) -> FrameFailure:
         """Call this while the board is still as the frame left it."""
         reply = crashed.reply
         if reply is None:
-            return Failure(crashed.cause, crashed.row, crashed.site, crashed.hung, callers=crashed.callers)
-        if reply.status == Status.NOT_CONNECTED:
-            return Failure("the board reset during the call, as from a wild jump, a watchdog or a dip in power")
-        if reply.status == Status.FAULT:
+            return FrameFailure(crashed.cause, crashed.row, crashed.site, crashed.hung, callers=crashed.callers)
+        if reply.status == RunStatus.NOT_CONNECTED:
+            return FrameFailure("the board reset during the call, as from a wild jump, a watchdog or a dip in power")
+        if reply.status == RunStatus.FAULT:
             cause = "the core faulted" if reply.detail else "stack overflow: the stack ran out of RAM"
-            return Failure(cause, reply.row, reply.detail or None)
+            return FrameFailure(cause, reply.row, reply.detail or None)
         steps = job.outer + job.each
-        step = steps[reply.detail] if reply.detail < len(steps) else Step(Kind.CALL)
+        step = steps[reply.detail] if reply.detail < len(steps) else AgentStep(StepKind.CALL)
         try:
             match step.finding:
-                case Finding.VARIABLE:
-                    return Failure("", reply.row, changed_variable=True)
-                case Finding.CONST_INPUT:
-                    return Failure(f"const input altered: the function wrote to argument {step.subject}", reply.row)
-                case Finding.REGISTER:
-                    return Failure(self._name_registers(step), reply.row)
-            return Failure(self._name_stray_write(job, step, reply))
+                case Breach.VARIABLE:
+                    return FrameFailure("", reply.row, changed_variable=True)
+                case Breach.CONST_INPUT:
+                    return FrameFailure(
+                        f"const input altered: the function wrote to argument {step.subject}", reply.row
+                    )
+                case Breach.REGISTER:
+                    return FrameFailure(self._name_registers(step), reply.row)
+            return FrameFailure(self._name_stray_write(job, step, reply))
         except Crashed:
-            return Failure(_STRAY)
+            return FrameFailure(_STRAY)
 
     def _frame_cycles(self) -> float:
         return min(_FRAME_CYCLES, self._session.clock_hz * self._session.timeout / 4)
@@ -140,7 +142,7 @@ class Frames:
         paints = np.roll(_PAINTS, self._turn)
         return list(map(int, paints[np.argsort(given[paints], kind="stable")[:2]]))
 
-    def _name_registers(self, step: Step) -> str:
+    def _name_registers(self, step: AgentStep) -> str:
         session = self._session
         names = session.space.changed_registers(session.read(step.source, step.size), session.read(step.to, step.size))
         causes = []
@@ -152,8 +154,8 @@ class Frames:
             causes.append(f"interrupt mask changed: the function returned with {mask} other than it found it")
         return "; ".join(causes) or _STRAY
 
-    def _name_stray_write(self, job: Job, step: Step, reply: Reply) -> str:
-        if step.kind is not Kind.PAINT or step.to < job.results or not job.homes:
+    def _name_stray_write(self, job: Job, step: AgentStep, reply: Reply) -> str:
+        if step.kind is not StepKind.PAINT or step.to < job.results or not job.homes:
             return _STRAY
         skipped = step.stride * reply.row
         address = self._session.first_change((step.to + skipped, step.size - skipped), reply.run)

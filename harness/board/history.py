@@ -18,13 +18,13 @@ class Wrote(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class State:
+class History:
     """One event after another state. With neither, it is the state after start-up."""
 
-    parent: "State | None" = None
+    parent: "History | None" = None
     event: Called | Wrote | None = None
 
-    def way_from(self, other: "State | None") -> tuple[bool, list[Called | Wrote]]:
+    def way_from(self, other: "History | None") -> tuple[bool, list[Called | Wrote]]:
         """Whether getting here from `other` takes a restart, and what to do then. None is an unknown state."""
         events = []
         state = self

@@ -12,11 +12,11 @@ import numpy as np
 
 from harness.board.spans import Span
 from harness.board.state import Upkeep
-from harness.board.workspace import Finding, Kind, Step, Workspace
+from harness.board.workspace import AgentStep, Breach, StepKind, Workspace
 from harness.calling.plan import VALUE_OFFSET, Argument, Plan, Role, linked
 from harness.calling.values import Array
 from harness.errors import NoRoom
-from harness.target import Setup
+from harness.target.backend import Setup
 
 STACK_PAINT = 0xC5C5C5C5
 
@@ -39,9 +39,9 @@ class Job:
     """An order as the agent carries it out."""
 
     order: Order
-    outer: list[Step] = field(default_factory=list)  # taken before and after the rows of a frame
-    each: list[Step] = field(default_factory=list)  # taken for every row
-    once: list[Step] = field(default_factory=list)  # taken when the job is loaded, after `first_writes`
+    outer: list[AgentStep] = field(default_factory=list)  # taken before and after the rows of a frame
+    each: list[AgentStep] = field(default_factory=list)  # taken for every row
+    once: list[AgentStep] = field(default_factory=list)  # taken when the job is loaded, after `first_writes`
     first_writes: list[tuple[int, bytes]] = field(default_factory=list)
     arguments: bytearray = field(default_factory=bytearray)  # the stack and registers of a call
     homes: dict[Argument, int] = field(default_factory=dict)  # where each buffer is
@@ -120,8 +120,8 @@ class _Builder:
         self._queue_inputs(queued)
         sealed = space.header, self.free - space.header
         checks = self._check_manners() if order.setup else []
-        job.outer.append(Step(Kind.SUM, self._take(4), *sealed))
-        job.each += [Step(Kind.CALL), *checks, *self._send_results(), *upkeep]
+        job.outer.append(AgentStep(StepKind.SUM, self._take(4), *sealed))
+        job.each += [AgentStep(StepKind.CALL), *checks, *self._send_results(), *upkeep]
         self._paint(stack)
 
     def _take(self, size: int) -> int:
@@ -139,7 +139,7 @@ class _Builder:
                 job.first_writes.append((home, self._constants[argument.offset :][: form.nbytes]))
                 self._changeable += [] if form.read_only else [(home, form.nbytes)]
             elif form.by_pointer:
-                job.each.append(Step(Kind.FILL, home, 0, form.nbytes))
+                job.each.append(AgentStep(StepKind.FILL, home, 0, form.nbytes))
             elif not self._is_overwritten(argument):  # an output that the function may leave as it found it
                 self._changeable.append((home, form.nbytes))
             if form.role is Role.OUTPUT:
@@ -170,16 +170,16 @@ class _Builder:
                     data = self._constants[offset : offset + space.word]
                 job.arguments[slot - space.given : slot - space.given + len(data)] = data
 
-    def _keep_up(self, upkeep: Upkeep) -> list[Step]:
-        steps = [Step(Kind.FILL, address, 0, size) for address, size in upkeep.zeroed]
+    def _keep_up(self, upkeep: Upkeep) -> list[AgentStep]:
+        steps = [AgentStep(StepKind.FILL, address, 0, size) for address, size in upkeep.zeroed]
         for address, size in [*upkeep.copied, *self._changeable]:
             copy = self._take(size)
-            self.job.once.append(Step(Kind.GATHER, copy, address, size))
-            steps.append(Step(Kind.GATHER, address, copy, size))
+            self.job.once.append(AgentStep(StepKind.GATHER, copy, address, size))
+            steps.append(AgentStep(StepKind.GATHER, address, copy, size))
         for address, size in upkeep.watched:
             reference = self._take(4)
-            self.job.once.append(Step(Kind.SUM, reference, address, size))
-            steps.append(Step(Kind.WATCH, reference, address, size, finding=Finding.VARIABLE))
+            self.job.once.append(AgentStep(StepKind.SUM, reference, address, size))
+            steps.append(AgentStep(StepKind.WATCH, reference, address, size, finding=Breach.VARIABLE))
         return steps
 
     def _queue_inputs(self, queued: int) -> None:
@@ -189,34 +189,36 @@ class _Builder:
             return
         queue = self._take(queued * row_bytes)
         job.inputs = [(queue, 0, row_bytes)]
-        job.each += [Step(Kind.GATHER, home, queue + at, size, row_bytes) for home, at, size in self._gathered]
+        job.each += [AgentStep(StepKind.GATHER, home, queue + at, size, row_bytes) for home, at, size in self._gathered]
         if job.order.setup:  # or a stray zero would not show in the part that a short frame leaves unused
-            job.once.append(Step(Kind.FILL, queue, STACK_PAINT, queued * row_bytes))
+            job.once.append(AgentStep(StepKind.FILL, queue, STACK_PAINT, queued * row_bytes))
 
-    def _check_manners(self) -> list[Step]:
+    def _check_manners(self) -> list[AgentStep]:
         """A prediction must leave its const inputs, its caller's registers and the interrupt mask as they were."""
         plan, space = self._plan, self._space
         offset, size = space.kept
-        steps = [Step(Kind.COMPARE, space.after + offset, space.before + offset, size, finding=Finding.REGISTER)]
+        steps = [
+            AgentStep(StepKind.COMPARE, space.after + offset, space.before + offset, size, finding=Breach.REGISTER)
+        ]
         outputs = [(plan.address(a, self.job.homes), a) for a in plan.in_place if a.form.role is Role.OUTPUT]
         holders = {plan.arguments[a.form.within[0]] for _, a in outputs if a.form.within[0] is not None}
         for buffer in plan.buffers:
             form = buffer.form
             if form.read_only and form.role in (Role.INPUT, Role.CONSTANT) and buffer not in holders:
-                watch = Step(Kind.WATCH, self._take(4), self.job.homes[buffer], form.nbytes)
-                self.job.each.append(watch._replace(kind=Kind.SUM))
-                steps.append(watch._replace(finding=Finding.CONST_INPUT, subject=form.name))
+                watch = AgentStep(StepKind.WATCH, self._take(4), self.job.homes[buffer], form.nbytes)
+                self.job.each.append(watch._replace(kind=StepKind.SUM))
+                steps.append(watch._replace(finding=Breach.CONST_INPUT, subject=form.name))
         return steps
 
-    def _send_results(self) -> list[Step]:
+    def _send_results(self) -> list[AgentStep]:
         job = self.job
         job.result_bytes = sum(size for _, size in self._sent)
         job.results = self._take(4 + job.most_rows * job.result_bytes)
-        job.outer.append(Step(Kind.GATHER, job.results, self._space.total, 4))
+        job.outer.append(AgentStep(StepKind.GATHER, job.results, self._space.total, 4))
         steps = []
         to = job.results + 4
         for address, size in self._sent:
-            steps.append(Step(Kind.SCATTER, to, address, size, job.result_bytes))
+            steps.append(AgentStep(StepKind.SCATTER, to, address, size, job.result_bytes))
             to += size
         return steps
 
@@ -224,15 +226,15 @@ class _Builder:
         job, space = self.job, self._space
         start, stride = job.results + 4, job.result_bytes  # results take the place of the first paint, row by row
         for home, size in [*sorted((home, b.form.nbytes) for b, home in job.homes.items()), (space.end, 0)]:
-            job.outer.append(Step(Kind.PAINT, start, 0, home - start, stride))
+            job.outer.append(AgentStep(StepKind.PAINT, start, 0, home - start, stride))
             start = home + size
             stride = 0
-        job.outer.append(Step(Kind.PAINT, space.frame[0] + _HEADER_BYTES, 0, space.frame[1] - _HEADER_BYTES))
+        job.outer.append(AgentStep(StepKind.PAINT, space.frame[0] + _HEADER_BYTES, 0, space.frame[1] - _HEADER_BYTES))
 
         floor, size = stack
         dead = self._plan.dead_stack
         paint = int.from_bytes(bytes(byte or 0x3B for byte in (dead * 4)[-4:]), "little") if dead else STACK_PAINT
-        job.outer.append(Step(Kind.FILL, floor, paint, size))
+        job.outer.append(AgentStep(StepKind.FILL, floor, paint, size))
         if dead:  # a survey also paints again
             depth = min(len(dead) + -len(dead) % space.word, size)
-            job.each.append(Step(Kind.SURVEY, floor + size - depth, paint, depth))
+            job.each.append(AgentStep(StepKind.SURVEY, floor + size - depth, paint, depth))

@@ -26,7 +26,7 @@ _MOST_LOSSES = 40
 _SLACK_SECONDS = 0.05
 
 
-class Status(enum.IntEnum):
+class RunStatus(enum.IntEnum):
     """How the agent's last run ended."""
 
     OK = 0
@@ -92,7 +92,7 @@ class Link:
                     )
                 _, word, *rest = _ABOUT.unpack(reply.data)
                 agent = Agent(word > 127, word % 128, *rest)
-                if not reset or (reply.run == 0 and reply.status == Status.OK):
+                if not reset or (reply.run == 0 and reply.status == RunStatus.OK):
                     self._run = reply.run
                     self._most = agent.frame_bytes - _REQUEST.size - 4
                     self._chunk = self._most if self._chunk == _SMALLEST_CHUNK else self._chunk
@@ -140,9 +140,11 @@ class Link:
             if len(part) < len(whole):
                 pending.appendleft((address + len(part), whole[len(part) :]))
             data += reply.data
-            if not run and reply.status == Status.STEP_FAILED:  # that is the last run's
-                reply = reply._replace(status=Status.OK)
-            failed = reply.status in (Status.NOT_CONNECTED, Status.FAULT) or (last and reply.status != Status.OK)
+            if not run and reply.status == RunStatus.STEP_FAILED:  # that is the last run's
+                reply = reply._replace(status=RunStatus.OK)
+            failed = reply.status in (RunStatus.NOT_CONNECTED, RunStatus.FAULT) or (
+                last and reply.status != RunStatus.OK
+            )
             if failed or (last and len(data) == size):
                 return reply._replace(data=data)
 
@@ -160,7 +162,7 @@ class Link:
                 if reply.sequence == sequence:
                     return reply
                 if self._is_after(reply, sequence):
-                    return reply if reply.status in (Status.NOT_CONNECTED, Status.FAULT) else None
+                    return reply if reply.status in (RunStatus.NOT_CONNECTED, RunStatus.FAULT) else None
             self._send(_EXCHANGE)
             wait = pause = min(1.2 * pause, 0.25)
         raise Silent

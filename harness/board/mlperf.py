@@ -9,8 +9,9 @@ from harness.board.console import Console
 from harness.board.port import LATENCY_SECONDS
 from harness.calling.values import Array, Input, Output
 from harness.errors import HarnessError
-from harness.results import Results
-from harness.target import Costs, Device, Model
+from harness.target.device import Costs, Device
+from harness.target.model import Model
+from harness.target.results import Results
 
 _BYTES_PER_COMMAND = 31  # as the official runner sends; the device drops all past 80 characters
 _COMPLAINT = re.compile(r"^(e-\[.*|Supplied buffer size.*|Input db has.*|.*Invoke failed.*)", re.MULTILINE)
@@ -30,7 +31,7 @@ class MLPerfTiny(Model):
             device, named[1] if named else "model", {"input": input}, {"results": Output(np.float32, outputs)}
         )
 
-    def _predict(self, batches: tuple[Array, ...], stream: bool, started: None) -> Results:
+    def predict_rows(self, batches: tuple[Array, ...], stream: bool, started: None) -> Results:
         outputs = np.array([self._infer(row.tobytes()) for row in batches[0]], np.float32)
         nothing = np.zeros(len(outputs), np.int32)
         return Results([outputs], None, None, None, nothing, nothing, self.target.cycle_source)

@@ -9,7 +9,7 @@ from harness.board.bench import BenchBoard, claim, read_bench, turn_to_gather
 from harness.board.port import Port
 from harness.board.stand_ins import StandIn
 from harness.errors import HarnessError
-from harness.firmware.boards import STAND_INS, Platform, platform_named
+from harness.firmware.boards import Platform, platform_named
 from harness.firmware.image import Image
 
 WAIT_SECONDS = 600.0  # for a board that another run holds
@@ -30,7 +30,7 @@ def is_behind_probe(platform: Platform, bench: str | os.PathLike[str]) -> bool:
 def open_port(
     platform: Platform, image: Image | None, baud: int | None, bench: str | os.PathLike[str], wait: float
 ) -> Port:
-    if platform.where in STAND_INS:
+    if platform.kind.simulator:
         if image is None:
             raise HarnessError(f"{platform} needs an image to run; pass its ELF file")
         return StandIn(platform, image, baud or platform.baud)
@@ -41,7 +41,7 @@ def gathering(
     platform: Platform, count: int, bench: str | os.PathLike[str], wait: float
 ) -> AbstractContextManager[None]:
     """Open `count` ports inside this, holding no attached board before."""
-    if count == 1 or not platform.is_attached:
+    if count == 1 or not platform.kind.is_attached:
         return nullcontext()
     entries = _boards_at(platform, bench)
     if (present := len({entry.identity() for entry in entries})) < count:

@@ -15,8 +15,8 @@ from harness.board.port import Port, PortLost
 from harness.board.stand_ins import ending_with_us
 from harness.errors import HarnessError
 from harness.gdb.client import Client
-from harness.gdb.packets import Channel, Disconnected, Point, Refused
-from harness.target import as_text
+from harness.gdb.packets import Channel, Disconnected, Refused, StopPoint
+from harness.text import as_text
 
 SCHEME = "gdb://"
 
@@ -81,7 +81,7 @@ class Probe(Port):
         self._server: Server | None = None
         self._client: Client | None = None
         self._is_lost = False
-        self._points: list[Point] = []
+        self._points: list[StopPoint] = []
         self._reset_commands: Sequence[str] = _RESET_COMMANDS
         try:
             self._connect()
@@ -122,7 +122,7 @@ class Probe(Port):
             self.keep_text(client.output)
             client.output.clear()
 
-    def set_points(self, needed: Sequence[Point], welcome: Sequence[Point] = ()) -> None:
+    def set_points(self, needed: Sequence[StopPoint], welcome: Sequence[StopPoint] = ()) -> None:
         """Replace all breakpoints. A core has few for flash, so those that are only `welcome` may be left out."""
         with self.talking() as client:
             while self._points:

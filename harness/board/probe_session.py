@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from harness.board.halts import FAULTS, fault_cause, whereabouts
-from harness.board.link import Reply, Status
+from harness.board.link import Reply, RunStatus
 from harness.board.probe import Probe
 from harness.board.probe_loop import MOAT_BYTES, Loop, Places, checked_ram, find_places
 from harness.board.session import MARGIN, Crashed, Session
@@ -16,7 +16,7 @@ from harness.emulator.system import places
 from harness.errors import HarnessError
 from harness.firmware.image import Function, Image
 from harness.gdb.client import Client
-from harness.gdb.packets import Point, PointKind, Refused
+from harness.gdb.packets import PointKind, Refused, StopPoint
 
 _START_SECONDS = 5
 _VTOR, _CCR, _CPACR = 0xE000_ED08, 0xE000_ED14, 0xE000_ED88
@@ -96,7 +96,7 @@ class ProbeSession(Session):
                 for address, data in writes:
                     client.write(address, data)
                 if not rows:
-                    return Reply(0, Status.OK, 0, 0, 0, client.read(*read))
+                    return Reply(0, RunStatus.OK, 0, 0, 0, client.read(*read))
             except Refused:
                 client.read_word(self._loop.mailbox)  # if this fails too, it is the chip and not the address
                 raise Crashed(None) from None
@@ -168,10 +168,10 @@ class ProbeSession(Session):
         words = struct.unpack(f"<{count}I", client.read(table + 4 * FAULTS[0], 4 * count))
         return [word - 1 for word in words if word & 1 and self._image.function_at(word - 1)]
 
-    def _point_at(self, address: int) -> Point:
+    def _point_at(self, address: int) -> StopPoint:
         """A server might rewrite the flash for a software breakpoint there, and comparators may not reach RAM."""
         in_ram = any(section.in_ram and section.address <= address < section.end for section in self._image.sections)
-        return Point(PointKind.SOFTWARE if in_ram else PointKind.HARDWARE, address, 2)
+        return StopPoint(PointKind.SOFTWARE if in_ram else PointKind.HARDWARE, address, 2)
 
     def _install_loop(self, client: Client) -> None:
         top = (client.register("sp") & -8) - 8
@@ -233,7 +233,7 @@ class ProbeSession(Session):
         detail, row, status = _STATE.unpack_from(seen, loop.state - loop.start)
         is_intact = seen.startswith(loop.code) and tuple(given) == order
         reply = Reply(0, status, self._paint, row, detail, b"")
-        if is_intact and outcome == _ENDED and status == Status.OK:
+        if is_intact and outcome == _ENDED and status == RunStatus.OK:
             self.has_counter = bool(has_counter)
             return reply
         if outcome == _WAS_RESET:
@@ -246,7 +246,7 @@ class ProbeSession(Session):
         where = whereabouts(client, self._image, pc in self._handlers)
         has_overflowed = client.read(self._moat, MOAT_BYTES) != _MOAT
         if pc == self._reset_handler and outcome != _ENDED and not has_overflowed:
-            raise Crashed(reply._replace(status=Status.NOT_CONNECTED))
+            raise Crashed(reply._replace(status=RunStatus.NOT_CONNECTED))
         if has_overflowed or (self._moat - (1 << 20) < where.stack_pointer < self.places.stack_floor):
             cause = "stack overflow: it has used all of the stack that the probe left free"
             cause += "; to leave it more, name other RAM in free_ram=" * (self._free_ram is None)

@@ -5,15 +5,15 @@ import time
 from collections.abc import Sequence
 
 from harness.board.bench import BenchBoard, claim
-from harness.board.link import Agent, Link, Reply, Silent, Status
+from harness.board.link import Agent, Link, Reply, RunStatus, Silent
 from harness.board.port import RETURN_SECONDS, LockedUp, Port, PortLost
 from harness.board.session import MARGIN, Crashed, Session
 from harness.board.spans import Span
-from harness.board.workspace import Kind, Step, Workspace
+from harness.board.workspace import AgentStep, StepKind, Workspace
 from harness.errors import HarnessError
 from harness.firmware.boards import platform_named
 from harness.firmware.image import Image
-from harness.target import as_text
+from harness.text import as_text
 
 _START_SECONDS = 5
 
@@ -70,7 +70,7 @@ class SerialSession(Session):
         cycles: float = 0,
         paint: Sequence[int] = (),
     ) -> Reply:
-        cycles += self.cycles_for([Step(Kind.SUM_FLASH, size=self.space.frame[1])])  # for the CRC of a frame
+        cycles += self.cycles_for([AgentStep(StepKind.SUM_FLASH, size=self.space.frame[1])])  # for the CRC of a frame
         try:
             reply = self._link.exchange(writes, rows, read, self.timeout + MARGIN * cycles / self.clock_hz, paint)
         except Silent:
@@ -83,7 +83,7 @@ class SerialSession(Session):
                 raise Crashed(None, f"lock-up, as from a fault with no stack left: {error}") from None
             raise
         self.last_seconds = max(self._link.longest_wait, 0.001)
-        if reply.status != Status.OK:
+        if reply.status != RunStatus.OK:
             raise Crashed(reply)
         return reply
 

@@ -9,8 +9,8 @@ import numpy as np
 from harness.board.link import Agent, Reply
 from harness.board.port import LATENCY_SECONDS, Port
 from harness.board.spans import Span, in_pieces
-from harness.board.state import Memory
-from harness.board.workspace import Kind, Step, Workspace
+from harness.board.state import BoardRam
+from harness.board.workspace import AgentStep, StepKind, Workspace
 from harness.calling.values import Array
 from harness.firmware.image import Image
 
@@ -20,8 +20,9 @@ MARGIN = 3  # on the time that planned work may take, for slow flash, interrupts
 # Cycles that the agent takes for a step and for each of its bytes, by its bytes in a word. They are rounded up.
 _STEP_CYCLES = {2: 400, 4: 120}
 _BYTE_CYCLES = {
-    2: dict.fromkeys(Kind, 20) | {Kind.SCATTER: 60, Kind.SUM: 40, Kind.WATCH: 40, Kind.SUM_FLASH: 220},
-    4: dict.fromkeys(Kind, 3) | {Kind.GATHER: 12, Kind.SCATTER: 24, Kind.SUM_FLASH: 40},
+    2: dict.fromkeys(StepKind, 20)
+    | {StepKind.SCATTER: 60, StepKind.SUM: 40, StepKind.WATCH: 40, StepKind.SUM_FLASH: 220},
+    4: dict.fromkeys(StepKind, 3) | {StepKind.GATHER: 12, StepKind.SCATTER: 24, StepKind.SUM_FLASH: 40},
 }
 
 
@@ -38,7 +39,7 @@ class Crashed(Exception):
         self.callers: Sequence[int] = ()
 
 
-class Session(Memory):
+class Session(BoardRam):
     """Single runs of a job. A subclass brings the board to its start, and carries the bytes."""
 
     def __init__(self, port: Port, image: Image, timeout: float, clock_hz: float | None) -> None:
@@ -67,7 +68,7 @@ class Session(Memory):
     ) -> Reply:
         """Write, run the job, and read. The board gets time for `cycles` of known work on top of the timeout."""
 
-    def take(self, steps: Sequence[Step], read: Span = (0, 0), writes: Sequence[tuple[int, bytes]] = ()) -> Reply:
+    def take(self, steps: Sequence[AgentStep], read: Span = (0, 0), writes: Sequence[tuple[int, bytes]] = ()) -> Reply:
         """Take some steps once. This overwrites the job."""
         self.loaded = None
         return self.run([*writes, self.space.pack(steps)], 1, read, self.cycles_for(steps))
@@ -78,15 +79,15 @@ class Session(Memory):
         size = 4 + space.word
         at = space.end_of(4)
         each = [
-            Step(Kind.CALL),
-            Step(Kind.SCATTER, at, space.ticks, 4, size),
-            Step(Kind.SCATTER, at + 4, space.result(space.first_result), space.word, size),
+            AgentStep(StepKind.CALL),
+            AgentStep(StepKind.SCATTER, at, space.ticks, 4, size),
+            AgentStep(StepKind.SCATTER, at + 4, space.result(space.first_result), space.word, size),
         ]
         arguments = bytearray(space.header - space.before)
         offset = space.slot(space.first_argument) - space.before
         arguments[offset : offset + 4] = argument.to_bytes(4, "little")
         self.loaded = None
-        job = space.pack(each, [Step(Kind.PAINT, at, 0, rows * size, size)], function, bytes(arguments))
+        job = space.pack(each, [AgentStep(StepKind.PAINT, at, 0, rows * size, size)], function, bytes(arguments))
         reply = self.run([job], rows, (at, rows * size), cycles)
         records = np.frombuffer(reply.data, [("ticks", "<u4"), ("value", f"<u{space.word}")])[: reply.row]
         return records["ticks"].astype(np.int64), int(records["value"][-1])
@@ -94,7 +95,7 @@ class Session(Memory):
     def read(self, address: int, size: int) -> bytes:
         return self.run([], 0, (address, size)).data
 
-    def sums(self, spans: Sequence[Span], kind: Kind = Kind.SUM) -> list[int]:
+    def sums(self, spans: Sequence[Span], kind: StepKind = StepKind.SUM) -> list[int]:
         """This overwrites the job."""
         space = self.space
         found: list[int] = []
@@ -102,17 +103,19 @@ class Session(Memory):
         for first in range(0, len(spans), most):
             part = spans[first : first + most]
             at = space.end_of(len(part))
-            high = kind is Kind.SUM_FLASH and space.word == 2
-            steps = [Step(kind, at + 4 * i, start, size, (start >> 16) * high) for i, (start, size) in enumerate(part)]
+            high = kind is StepKind.SUM_FLASH and space.word == 2
+            steps = [
+                AgentStep(kind, at + 4 * i, start, size, (start >> 16) * high) for i, (start, size) in enumerate(part)
+            ]
             found += np.frombuffer(self.take(steps, (at, 4 * len(part))).data, "<u4").tolist()
         return found
 
     def first_change(self, span: Span, byte: int) -> int | None:
         """The first address in a painted span that no longer holds `byte`. This overwrites the job."""
-        address = self.take([Step(Kind.SURVEY, span[0], byte * 0x01010101, span[1])]).detail
+        address = self.take([AgentStep(StepKind.SURVEY, span[0], byte * 0x01010101, span[1])]).detail
         return address if address < sum(span) else None
 
-    def cycles_for(self, steps: Sequence[Step]) -> int:
+    def cycles_for(self, steps: Sequence[AgentStep]) -> int:
         """At most what the agent takes for these steps, but for the function that it calls."""
         return sum(_STEP_CYCLES[self.space.word] + _BYTE_CYCLES[self.space.word][s.kind] * s.size for s in steps)
 
@@ -128,4 +131,4 @@ class Session(Memory):
             for section in self._image.sections
             for start, size in in_pieces((0, len(section.data)), _PIECE_BYTES)
         ]
-        return self.sums([(a, len(d)) for a, d in pieces], Kind.SUM_FLASH) == [zlib.crc32(d) for _, d in pieces]
+        return self.sums([(a, len(d)) for a, d in pieces], StepKind.SUM_FLASH) == [zlib.crc32(d) for _, d in pieces]

@@ -15,18 +15,17 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 from harness.board.port import LockedUp, Port, PortLost
+from harness.board.simulators import Launch
 from harness.errors import HarnessError
-from harness.firmware.boards import Platform, core_at
-from harness.firmware.chips import fitted
+from harness.firmware.boards import Platform
 from harness.firmware.image import Image
-from harness.target import as_text
+from harness.text import as_text
 
 _PR_SET_PDEATHSIG = 1
-_QEMU_ARM = ["qemu-system-arm"], "qemu-system-arm"
-_QEMU_RISCV = ["qemu-system-riscv32", "-bios", "none"], "qemu-system-misc"
 _QUIET_SECONDS = 0.4  # with no traffic for this long a stand-in rests; the link pings more often while it waits
 _LAUNCH_SECONDS = 300
 _START_SECONDS = 1  # that one runs after its launch, unless it has spoken
@@ -74,7 +73,12 @@ class StandIn(Port):
         super().__init__(str(platform), baud)
         if os.name != "posix":
             raise HarnessError(f"{platform} needs Linux or macOS; use the emulator or a board")
-        self._command = self._choose(platform, image)
+        launch: Launch = resolve_name(str(platform.kind.simulator))(platform, image)
+        self._command = launch.command
+        self.modelled = launch.modelled
+        if launch.ticks_per_instruction:
+            self.count_instructions(launch.ticks_per_instruction)
+        self.cycle_source = launch.cycle_source or self.cycle_source
         self._process: subprocess.Popen[bytes] | None = None
         self._pacer: _Pacer | None = None
         self._folder = tempfile.TemporaryDirectory(prefix="mcu-harness-")
@@ -88,40 +92,6 @@ class StandIn(Port):
         except BaseException:
             StandIn.close(self)
             raise
-
-    def _choose(self, platform: Platform, image: Image) -> list[str]:
-        if image.is_avr != (platform.where == "simavr"):
-            raise HarnessError(f"{platform} cannot run {image.path.name}; use simavr for AVR, and only for AVR")
-        if platform.where == "simavr":
-            if not ctypes.util.find_library("simavr"):
-                raise HarnessError("simavr's library is not installed; on Debian, install simavr")
-            self.cycle_source = f"counted by simavr for {platform.core}"
-            return [sys.executable, "-m", "harness.board.simavr", "{elf}", "{fd}", str(platform.core)]
-        if platform.where == "virtual":
-            if image.address_of("mcu_port_write") is None or not image.vectors:
-                raise HarnessError(f"{image.path.name} has no start-up code and port; build it for a board")
-            core = core_at(platform) if platform.core else image.architecture.core()
-            image.architecture.check_emulable()
-            core = fitted(core, image)
-            image.architecture.check_core(core)
-            self.cycle_source = f"{core.cycle_source}, on a virtual board"
-            self.ticks_per_instruction = None if core.is_modelled else 1
-            self.modelled = core if core.is_modelled else None
-            board = str(platform.folder.path) if platform.folder else platform.name or core.name
-            return [sys.executable, "-m", "harness.board.virtual", "{elf}", "{fd}", board]
-        qemu = platform.folder and platform.folder.qemu
-        if not qemu:
-            raise HarnessError(
-                f"{platform.name} has no QEMU machine; choose a board whose board.toml has a [qemu] table"
-            )
-        image.architecture.check_core(core_at(platform))
-        command, package = _QEMU_RISCV if image.architecture.is_riscv else _QEMU_ARM
-        if not shutil.which(command[0]):
-            raise HarnessError(f"{command[0]} is not installed; on Debian, install the package {package}")
-        self.count_instructions(qemu.ticks_per_instruction)
-        command = [*command, "-M", qemu.machine, "-kernel", "{elf}", "-icount", f"shift={qemu.icount_shift}"]
-        command += ["-display", "none", "-monitor", "none", "-nic", "none", *["-serial", "null"] * qemu.serial]
-        return [*command, "-chardev", "socket,id=link,fd={fd},server=on,wait=on,nodelay=on", "-serial", "chardev:link"]
 
     def url(self) -> str:
         return f"socket://127.0.0.1:{self._port}"

@@ -23,7 +23,7 @@ _MOST_BLOCKS = 48  # and in at most this many
 _MOST_RIDDLES = 3  # changes that could not be traced to any variable, before the watch is given up
 
 
-class Memory(ABC):
+class BoardRam(ABC):
     """A board's RAM."""
 
     @abstractmethod
@@ -42,7 +42,7 @@ class Experiment(NamedTuple):
     idle: Callable[[], None]  # let interrupts run for longer than that row takes
 
 
-class Variable(NamedTuple):
+class RamPart(NamedTuple):
     """A variable, the heap, or bytes between variables."""
 
     name: str
@@ -58,7 +58,7 @@ class Upkeep(NamedTuple):
     carried: tuple[str, ...] = ()  # the names of what may have changed and stays so
 
 
-class Overrun(Exception):
+class OutputOverrun(Exception):
     """A prediction wrote into `neighbour`, just past the end of the output at `output`."""
 
     def __init__(self, output: Span, neighbour: str) -> None:
@@ -66,7 +66,7 @@ class Overrun(Exception):
         self.neighbour = neighbour
 
 
-def heap_of(image: Image, memory: Memory, call: Callable[[int], int], rest_is_unused: bool) -> Span | None:
+def heap_of(image: Image, memory: BoardRam, call: Callable[[int], int], rest_is_unused: bool) -> Span | None:
     """What malloc has taken so far, or None if that cannot be told.
 
     `call` calls a function pointer with a zero. Unless `rest_is_unused`, the firmware may have an allocator of its own
@@ -85,37 +85,37 @@ def heap_of(image: Image, memory: Memory, call: Callable[[int], int], rest_is_un
     return (start, end - start) if end - start < 1 << 24 else None
 
 
-def variables_of(image: Image, heap: Span) -> list[Variable]:
+def variables_of(image: Image, heap: Span) -> list[RamPart]:
     """All of the firmware's data but the agent's, the port's and the main stack, in order and without overlap."""
     wrap = 1 << 8 * image.word_bytes
     sections = [(s.address % wrap, s.size) for s in image.sections if s.in_ram and "stack" not in s.name.lower()]
     symbols = sorted(image.variables(), key=lambda symbol: (symbol.address, -symbol.size))
-    found = [Variable(HEAP, span) for span in without([heap], sections)]
+    found = [RamPart(HEAP, span) for span in without([heap], sections)]
     for start, size in merged(sections):
         end = start + size
         for symbol in symbols:
             address = symbol.address % wrap
             if start <= address < end:
-                found.append(Variable("memory that has no symbol", (start, address - start)))
+                found.append(RamPart("memory that has no symbol", (start, address - start)))
                 if not any(prefix in symbol.name for prefix in _OWN_PREFIXES):
-                    found.append(Variable(symbol.display_name, (address, symbol.size)))
+                    found.append(RamPart(symbol.display_name, (address, symbol.size)))
                 start = address + symbol.size
-        found.append(Variable("memory that has no symbol", (start, end - start)))
+        found.append(RamPart("memory that has no symbol", (start, end - start)))
     return sorted((variable for variable in found if variable.span[1] > 0), key=lambda variable: variable.span)
 
 
 class Changes:
     """What is known about the memory that one function changes, from one state."""
 
-    def __init__(self, variables: list[Variable], stack_pointer: int, unwatchable: Sequence[str] = ()) -> None:
+    def __init__(self, variables: list[RamPart], stack_pointer: int, unwatchable: Sequence[str] = ()) -> None:
         self.fences_outputs = True  # a change just past an output is taken for an overrun
         self._variables = variables
         self._unwatchable = list(unwatchable)
-        self._ticks: set[Variable] = set()  # scalars that interrupts own
+        self._ticks: set[RamPart] = set()  # scalars that interrupts own
         # These are not ours to put back, yet may hold a model's state: an RTOS's heap holds the agent's stack.
         self._shared = {v for v in variables if v.span[0] < stack_pointer <= sum(v.span)}
-        self._copied: dict[Variable, set[Span]] = {}
-        self._zeroed: dict[Variable, set[Span]] = {}
+        self._copied: dict[RamPart, set[Span]] = {}
+        self._zeroed: dict[RamPart, set[Span]] = {}
         self._riddles = 0
 
     def choices(self, named: Sequence[Span], ports: Sequence[Span]) -> Iterator[Upkeep]:
@@ -135,7 +135,7 @@ class Changes:
         names = sorted({variable.name for variable in [*changed, *self._shared]}) or ["the firmware's memory"]
         yield Upkeep(copied=tuple(merged(named)), carried=tuple(names))
 
-    def learn(self, memory: Memory, board: Experiment, ports: Sequence[Span], outputs: Sequence[Span]) -> None:
+    def learn(self, memory: BoardRam, board: Experiment, ports: Sequence[Span], outputs: Sequence[Span]) -> None:
         """Find out why watched memory has just changed. This leaves the board at the model's start.
 
         `outputs` are the ports that it fills. A change just past one of them raises Overrun, unless it is a counter's.
@@ -179,13 +179,13 @@ class Changes:
             elif any(block in suspects and block not in repeated for block in own):
                 self._leave(variable, self._shared)
             elif fenced := [edges[edge] for edge in overrun if edge[0] == variable.span[0]]:
-                raise Overrun(fenced[0], variable.name)
+                raise OutputOverrun(fenced[0], variable.name)
             else:  # zeros cost no room, so all of them go back, whether or not this row changed them
                 self._zeroed[variable] = {block for block in own if not start.sums[block]}
                 self._copied.setdefault(variable, set()).update(b for b in own if b in repeated and start.sums[b])
         self._riddles += not suspects
 
-    def _edges(self, fenced: Sequence[Span], suspects: set[Variable], ports: Sequence[Span]) -> dict[Span, Span]:
+    def _edges(self, fenced: Sequence[Span], suspects: set[RamPart], ports: Sequence[Span]) -> dict[Span, Span]:
         """The first bytes of each suspect that starts where an output ends, with that output."""
         ends = {sum(output): output for output in fenced}
         return {
@@ -195,12 +195,12 @@ class Changes:
             for edge in without([(address, min(size, _SCALAR_BYTES))], ports)
         }
 
-    def _leave(self, variable: Variable, among: set[Variable]) -> None:
+    def _leave(self, variable: RamPart, among: set[RamPart]) -> None:
         among.add(variable)
         self._copied.pop(variable, None)
         self._zeroed.pop(variable, None)
 
-    def _upkeep(self, named: Sequence[Span], ports: Sequence[Span], restored: list[Variable]) -> Upkeep:
+    def _upkeep(self, named: Sequence[Span], ports: Sequence[Span], restored: list[RamPart]) -> Upkeep:
         carried = [*self._shared, *(variable for variable in self._copied if variable not in restored)]
         left = [variable.span for variable in [*carried, *self._ticks]]
         copied = without([block for variable in restored for block in self._copied[variable]], ports)
@@ -213,7 +213,7 @@ class Changes:
 class _Snapshot:
     """The checksums of some spans at one moment."""
 
-    def __init__(self, memory: Memory, spans: list[Span]) -> None:
+    def __init__(self, memory: BoardRam, spans: list[Span]) -> None:
         self.sums = dict(zip(spans, memory.sums(spans), strict=True))
 
     def differences(self, other: "_Snapshot") -> list[Span]:

@@ -7,15 +7,15 @@ overrun of one variable from a proper write to the next. Its word counts only wh
 from dataclasses import replace
 from typing import NamedTuple
 
-from harness import listening
 from harness.board.audit import differs
-from harness.board.history import Called, State
+from harness.board.history import Called, History
 from harness.calling.plan import Plan
 from harness.calling.values import Array
 from harness.emulator.emulator import Emulator
 from harness.errors import Fault, HarnessError
 from harness.firmware.image import Image
-from harness.target import Setup
+from harness.target import listening
+from harness.target.backend import Setup
 
 
 class Opinion(NamedTuple):
@@ -43,27 +43,27 @@ class Twin(Emulator):
                 return twin if twin.image.sections == image.sections else None  # the file may have been built again
         return None
 
-    def state_like(self, start: State) -> object:
+    def state_like(self, start: History) -> object:
         """Make the calls and the writes that brought the board to a state, and give the state that they lead to."""
         self.reset()
         for event in start.way_from(None)[1]:
             if isinstance(event, Called):
-                self._run(*event, None, stream=True)
+                self.run_rows(*event, None, stream=True)
             else:
-                self._write(*event)
-        return self._save()
+                self.write_memory(*event)
+        return self.save_state()
 
     def opinion(self, plan: Plan, rows: Array, setup: Setup, stream: bool, results: Array) -> Opinion:
         """`setup` and `results` are the board's."""
         with listening.attached(None):
             try:
                 own = replace(setup, start=self.state_like(setup.start))
-                if differs(self._run(plan, rows, own, stream=stream), results).any():
+                if differs(self.run_rows(plan, rows, own, stream=stream), results).any():
                     return NO_OPINION
             except HarnessError:  # as when the firmware needs a peripheral
                 return NO_OPINION
             try:
-                self._audit(plan, rows, own, stream=stream)
+                self.audit_rows(plan, rows, own, stream=stream)
             except Fault as fault:
                 return Opinion(counts=True, fault=fault)
         return Opinion(counts=True)

@@ -11,7 +11,7 @@ from harness.emulator.cpu import Blueprint
 from harness.emulator.faults import explain
 from harness.emulator.machine import NEVER, Hung, Stopped
 from harness.emulator.memory_map import memory_map
-from harness.emulator.system.chip import Chip, Surroundings
+from harness.emulator.system.chip import Surroundings, System
 from harness.firmware.boards import core_at
 from harness.firmware.chips import fitted
 from harness.firmware.image import Function, Image
@@ -25,7 +25,7 @@ def serve(image: Image, core: Core, connection: socket.socket) -> None:
     assert image.vectors
     isa = instruction_set_of(core)
     layout = memory_map(image, core, None, None)
-    chip = Chip(Blueprint(image, core, layout, NEVER // 2, translate=True))
+    chip = System(Blueprint(image, core, layout, NEVER // 2, translate=True))
     cpu, registers = chip.cpu, chip.cpu.registers
     first = isa.arguments[0]
     reset = image.vectors[1]

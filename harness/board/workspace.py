@@ -7,14 +7,14 @@ from typing import NamedTuple
 from harness.board.link import Agent
 from harness.board.spans import Span
 from harness.calling.plan import Plan
-from harness.calling.slots import Word
+from harness.calling.slots import Location
 from harness.errors import HarnessError
 from harness.firmware.image import Image
 
 NO_LIMIT = 2**32 - 1  # on the ticks of a run
 
 
-class Kind(enum.IntEnum):
+class StepKind(enum.IntEnum):
     """What a step does; docs/protocol.md has the table."""
 
     CALL = 0
@@ -30,7 +30,7 @@ class Kind(enum.IntEnum):
     WATCH = enum.auto()
 
 
-class Finding(enum.Enum):
+class Breach(enum.Enum):
     """What it means if a step fails."""
 
     STRAY_WRITE = enum.auto()
@@ -39,15 +39,15 @@ class Finding(enum.Enum):
     VARIABLE = enum.auto()
 
 
-class Step(NamedTuple):
+class AgentStep(NamedTuple):
     """One thing that the agent does. The last two fields stay on the host."""
 
-    kind: Kind
+    kind: StepKind
     to: int = 0
     source: int = 0
     size: int = 0
     stride: int = 0
-    finding: Finding = Finding.STRAY_WRITE
+    finding: Breach = Breach.STRAY_WRITE
     subject: str = ""  # the argument that it watches
 
 
@@ -96,8 +96,8 @@ class Workspace:
 
     def pack(
         self,
-        each: Sequence[Step],
-        outer: Sequence[Step] = (),
+        each: Sequence[AgentStep],
+        outer: Sequence[AgentStep] = (),
         function: int = 0,
         arguments: bytes = b"",
         most_ticks: int = NO_LIMIT,
@@ -115,7 +115,7 @@ class Workspace:
             data[at : at + 2] = bytes(2)
         return data
 
-    def slot(self, word: Word) -> int:
+    def slot(self, word: Location) -> int:
         """Where a word of the arguments goes."""
         if isinstance(word, str):
             return self.before + self._offset(word)
@@ -125,7 +125,7 @@ class Workspace:
             )
         return self.given + word
 
-    def result(self, register: Word) -> int:
+    def result(self, register: Location) -> int:
         """Where a register is after the call."""
         return self.after + self._offset(str(register))
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from harness.calling.slots import Slot, Words
+from harness.calling.slots import Locations, Slot
 
 
 class Aapcs:
@@ -16,9 +16,9 @@ class Aapcs:
     def __init__(self, hard_float: bool) -> None:
         self._hard_float = hard_float
 
-    def place(self, slots: Sequence[Slot]) -> tuple[list[Words], int]:
+    def place(self, slots: Sequence[Slot]) -> tuple[list[Locations], int]:
         """The home of each argument, and the bytes of stack that they take."""
-        places: list[Words] = []
+        places: list[Locations] = []
         next_core, stacked = 0, 0
         free_singles = set(range(16))
         for slot in slots:
@@ -41,7 +41,7 @@ class Aapcs:
             stacked = end
         return places, stacked + -stacked % 8
 
-    def place_result(self, slot: Slot) -> Words | None:
+    def place_result(self, slot: Slot) -> Locations | None:
         """None if it comes back in memory, whose address the caller passes first."""
         in_registers = self._in_fpu(slot) or not slot.is_struct or slot.size <= 4
         return self.place([slot])[0][0] if in_registers else None

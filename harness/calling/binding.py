@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from harness.calling.expressions import Expressions
-from harness.calling.layout import Bound, Layout, Piece, Port
+from harness.calling.layout import Bound, Column, Layout, Piece
 from harness.calling.packing import DESCRIPTIONS, Packer, innermost
-from harness.calling.plan import ABIS, Form, Link, Role
+from harness.calling.plan import ABIS, Form, InnerPointer, Role
 from harness.calling.slots import Slot
 from harness.calling.values import (
     Array,
@@ -30,13 +30,13 @@ from harness.calling.values import (
 from harness.errors import HarnessError
 from harness.firmware.dwarf import WORD
 from harness.firmware.image import Function
-from harness.firmware.types import VOID, CType, Kind, number
+from harness.firmware.types import VOID, CType, TypeKind, number
 from harness.firmware.units import own
 
 _ARRAYS = (np.ndarray, list, tuple, bytes, bytearray)
 _BUFFERS = (*_ARRAYS, dict, Pointer, *DESCRIPTIONS)
 _MOST_KNOWN = 256
-_ANY_POINTER = CType("void *", Kind.POINTER, 4, WORD.dtype)
+_ANY_POINTER = CType("void *", TypeKind.POINTER, 4, WORD.dtype)
 
 
 class Calls:
@@ -93,7 +93,7 @@ class Binder(Packer):
             self._parameter(position, *parameters[position], value)
         self._refuse_overlaps()
         self._layout.returns = returned
-        self._layout.returned_slot = None if returned.kind is Kind.VOID else slot_of(returned, self._abi)
+        self._layout.returned_slot = None if returned.kind is TypeKind.VOID else slot_of(returned, self._abi)
         return self._layout.bound()
 
     def attach(self, ctype: CType, value: Any, what: str, data: bytearray, offset: int) -> None:
@@ -102,9 +102,9 @@ class Binder(Packer):
         holder, name = self._pieces[parent], what.rpartition(": ")[2]
         if isinstance(value, Pointer):
             piece = self._holding(value) or self._add_kept(Form(name, self._role, 0, by_pointer=True), value)
-            piece.form = piece.form._replace(links=(*piece.form.links, Link(parent, offset, value.offset)))
+            piece.form = piece.form._replace(links=(*piece.form.links, InnerPointer(parent, offset, value.offset)))
             return
-        if ctype.kind is Kind.POINTER:
+        if ctype.kind is TypeKind.POINTER:
             self._buffer(Form(name, self._role, 0, within=(parent, offset)), ctype, value, what)
             return
         item, shape = innermost(ctype)
@@ -117,7 +117,7 @@ class Binder(Packer):
         elif isinstance(value, Input) and not isinstance(value, InOut):
             self._check_role(value, what)
             holder.form = holder.form._replace(role=Role.INPUT)  # registers are filled from the row, struct and all
-            holder.inputs += (Port(name, value, offset, item),)
+            holder.inputs += (Column(name, value, offset, item),)
             self._layout.input_order.append(name)
         else:
             raise HarnessError(f"{what} is passed by value, so the function cannot fill it")
@@ -152,15 +152,15 @@ class Binder(Packer):
                     f"{signature.spell(name)} takes {len(parameters)} argument(s), got {len(values) + len(named)}"
                     f"{': ' * bool(wrong)}{', '.join(wrong)}{hint}"
                 )
-        if declared.dtype is None and declared.kind is not Kind.VOID and not declared.is_plain:
+        if declared.dtype is None and declared.kind is not TypeKind.VOID and not declared.is_plain:
             raise HarnessError(f"{name} returns {declared.name}, which is not plain data; wrap it to fill an Output")
         if stated and str(stated.dtype) != str(declared.dtype):
             raise HarnessError(f"{name} returns {declared.name}, not {stated.name}; leave out returns=")
-        return parameters, VOID if declared.kind is Kind.VOID else declared
+        return parameters, VOID if declared.kind is TypeKind.VOID else declared
 
     def _parameter(self, position: int, name: str, ctype: CType, value: Any) -> None:
         what = f"{self._function.name}: {name}"
-        if ctype.kind is Kind.POINTER:
+        if ctype.kind is TypeKind.POINTER:
             if isinstance(value, Input) and not value.shape and not ctype.is_reference:
                 raise HarnessError(
                     f"{what} is a pointer, but its Input has no shape; give one, such as Input(np.{value.dtype}, 1)"
@@ -194,7 +194,7 @@ class Binder(Packer):
 
     def _buffer(self, form: Form, ctype: CType, value: Any, what: str) -> None:
         number = len(self._pieces)
-        self._layout.has_structs |= ctype.target.kind is Kind.STRUCT or isinstance(value, Pointer)
+        self._layout.has_structs |= ctype.target.kind is TypeKind.STRUCT or isinstance(value, Pointer)
         self._add_buffer(form._replace(by_pointer=True, read_only=ctype.target.const), ctype, value, what)
         promised = max(self._align, getattr(value, "align", None) or 1)
         self._pieces[number].alignment = min(max(_least_alignment(ctype, value), promised), 8)
@@ -210,7 +210,7 @@ class Binder(Packer):
         elif isinstance(value, Scratch):
             self._fill(self._add(form._replace(role=Role.SCRATCH, nbytes=value.nbytes), b""), value)
         elif isinstance(value, Output) and value.is_struct:
-            if target.kind is not Kind.STRUCT:
+            if target.kind is not TypeKind.STRUCT:
                 raise HarnessError(f"{what} is {ctype.name}, which points at no struct; give the Output a NumPy type")
             self._port(form, value, what, target.complete)
         elif isinstance(value, Input | Output):
@@ -226,7 +226,7 @@ class Binder(Packer):
             self._add(form._replace(nbytes=len(data)), data)
             as_it_is = isinstance(value, np.ndarray) and value.dtype.isnative
             self.packers.append(np.ndarray.tobytes if as_it_is else partial(_pack_numbers, ctype, what, len(data)))
-        elif innermost(target)[0].kind in (Kind.STRUCT, Kind.POINTER) or ctype.is_reference:
+        elif innermost(target)[0].kind in (TypeKind.STRUCT, TypeKind.POINTER) or ctype.is_reference:
             target, many = target.complete, isinstance(value, list | tuple) and not ctype.is_reference
             packed = bytearray(target.size * (len(value) if many else 1))
             piece = self._pieces[self._add(form, packed)]
@@ -245,7 +245,7 @@ class Binder(Packer):
 
     def _port(self, form: Form, spec: Input | Output, what: str, stored: CType | None = None) -> None:
         self._check_role(spec, what)
-        port = Port(form.name, spec, 0, stored or number(spec.dtype))
+        port = Column(form.name, spec, 0, stored or number(spec.dtype))
         form = form._replace(nbytes=stored.size if stored else spec.nbytes)
         if isinstance(spec, Output):
             self._layout.output_order.append(form.name)
@@ -297,9 +297,9 @@ class Binder(Packer):
 def _least_alignment(pointer: CType, value: Any) -> int:
     """Behind `void *`, only an Input or an Output says what the bytes are. Others get what malloc would give."""
     item = innermost(pointer.target)[0]
-    if isinstance(value, Instance | Pointer) or (item.kind is Kind.STRUCT and own(item.entry, "DW_AT_declaration")):
+    if isinstance(value, Instance | Pointer) or (item.kind is TypeKind.STRUCT and own(item.entry, "DW_AT_declaration")):
         return 8
-    if item.kind is Kind.STRUCT:
+    if item.kind is TypeKind.STRUCT:
         return max(item.alignment, own(item.entry, "DW_AT_alignment") or 1)
     if isinstance(value, Input | Output) or (isinstance(value, np.ndarray) and item.dtype is not None):
         return max(int(value.dtype.itemsize), item.size)
@@ -309,7 +309,7 @@ def _least_alignment(pointer: CType, value: Any) -> int:
 @lru_cache(maxsize=1024)
 def slot_of(ctype: CType, abi: str) -> Slot:
     """The caller extends a narrow integer to a word."""
-    if ctype.kind is Kind.STRUCT:
+    if ctype.kind is TypeKind.STRUCT:
         if not ctype.fields:
             raise HarnessError(f"{ctype.name} is empty, and compilers differ on how to pass it; wrap the function")
         size = ctype.complete.size

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from harness.calling.layout import Bound, Layout, Piece, Port
+from harness.calling.layout import Bound, Column, Layout, Piece
 from harness.calling.plan import Form, Role
 from harness.calling.values import Output
 from harness.firmware.symbols import Symbol
@@ -61,7 +61,7 @@ def vary(original: Layout, conditions: Conditions, contents: list[bytes]) -> Bou
     if end := conditions.heap_end:
         spec = Output(f"u{end.size}")
         layout.output_order.append(HEAP_END)
-        layout.add(Piece(_at(end, Role.OUTPUT), output=Port(HEAP_END, spec, 0, number(spec.dtype))))
+        layout.add(Piece(_at(end, Role.OUTPUT), output=Column(HEAP_END, spec, 0, number(spec.dtype))))
     layout.add_first([Piece(_at(v, Role.INPUT), data) for v, data in zip(conditions.restored, contents, strict=True)])
     bound = layout.bound()
     if not conditions.dirty_stack_bytes:

@@ -10,9 +10,9 @@ import numpy as np
 
 from harness.calling.layout import Bound, Layout, Piece
 from harness.calling.packing import innermost, unpack
-from harness.calling.plan import ABIS, Form, Link, Role
+from harness.calling.plan import ABIS, Form, InnerPointer, Role
 from harness.calling.values import Array, Instance, Kept, Pointer
-from harness.firmware.types import CType, Kind
+from harness.firmware.types import CType, TypeKind
 
 
 def is_involved(layout: Layout) -> bool:
@@ -35,7 +35,9 @@ class Keeper:
         self._table = layout.read_back(table)
         self._sources = {}  # the piece that returns each buffer that the function may write
         for index, (number, piece) in enumerate(self._pieces.items()):
-            piece.form = piece.form._replace(links=(*piece.form.links, Link(table, index * self._word.itemsize, 0)))
+            piece.form = piece.form._replace(
+                links=(*piece.form.links, InnerPointer(table, index * self._word.itemsize, 0))
+            )
             if not piece.form.read_only:
                 self._sources[number] = number if piece.form.role is Role.OUTPUT else layout.read_back(number)
         self.bound: Bound = layout.bound()
@@ -69,9 +71,9 @@ def _linked(ctype: CType, value: Any, places: list[tuple[int, Kept]], found: lis
     """`value` with a `Pointer` for each address in one of the buffers, or just past its end. They go to `found` too."""
     if not _has_pointers(ctype):
         return value
-    if ctype.kind is Kind.STRUCT:
+    if ctype.kind is TypeKind.STRUCT:
         return {name: _linked(field.type, value[name], places, found) for name, field in ctype.fields.items()}
-    if ctype.kind is Kind.ARRAY:
+    if ctype.kind is TypeKind.ARRAY:
         return [_linked(ctype.target, item, places, found) for item in value]
     for start, kept in places:
         if start <= value <= start + len(kept.data):
@@ -82,6 +84,6 @@ def _linked(ctype: CType, value: Any, places: list[tuple[int, Kept]], found: lis
 
 def _has_pointers(ctype: CType) -> bool:
     item = innermost(ctype)[0]
-    if item.kind is Kind.STRUCT:
+    if item.kind is TypeKind.STRUCT:
         return any(_has_pointers(field.type) for field in item.fields.values())
-    return item.kind is Kind.POINTER
+    return item.kind is TypeKind.POINTER

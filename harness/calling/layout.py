@@ -10,7 +10,7 @@ from harness.firmware.image import Function
 from harness.firmware.types import CType
 
 
-class Port(NamedTuple):
+class Column(NamedTuple):
     """An Input in a row, or an Output in a result."""
 
     name: str
@@ -25,8 +25,8 @@ class Piece:
 
     form: Form
     data: bytes | bytearray = b""
-    inputs: tuple[Port, ...] = ()  # their offsets count from the start of this piece
-    output: Port | None = None
+    inputs: tuple[Column, ...] = ()  # their offsets count from the start of this piece
+    output: Column | None = None
     alignment: int = 8  # the least that its buffer may be given
     is_blank: bool = False  # an Output or a Scratch whose first contents the test does not state
     kept: Kept | None = None  # the memory of an instance that it stands for
@@ -38,8 +38,8 @@ class Bound(NamedTuple):
     plan: Plan
     row: bytes  # with zeros for the Inputs
     constants: bytes
-    inputs: list[Port]
-    outputs: list[Port]
+    inputs: list[Column]
+    outputs: list[Column]
     returns: CType
     layout: "Layout"
 
@@ -74,7 +74,7 @@ class Layout:
             )
         self.pieces[:0] = pieces
 
-    def read_back(self, number: int, port: Port | None = None) -> int:
+    def read_back(self, number: int, port: Column | None = None) -> int:
         """Add a piece that returns what a buffer holds after the call."""
         form = self.pieces[number].form
         return self.add(Piece(Form(form.name, Role.OUTPUT, form.nbytes, within=(number, 0)), output=port))
@@ -83,7 +83,7 @@ class Layout:
         """Make an output of what an Input's memory holds after the call."""
         piece = self.pieces[number]
         name, given, _, ctype = piece.inputs[0]
-        port = Port(name, Output(given.dtype, given.shape, scale=given.scale, zero_point=given.zero_point), 0, ctype)
+        port = Column(name, Output(given.dtype, given.shape, scale=given.scale, zero_point=given.zero_point), 0, ctype)
         self.output_order.append(name)
         if piece.form.by_pointer:
             self.read_back(number, port)
@@ -104,8 +104,8 @@ class Layout:
 
     def bound(self) -> Bound:
         plan = make_plan(self.function, tuple(piece.form for piece in self.pieces), self.returned_slot, self.abi)
-        inputs: list[Port] = []
-        outputs: list[Port] = []
+        inputs: list[Column] = []
+        outputs: list[Column] = []
         for piece, argument in zip(self.pieces, plan.arguments, strict=False):
             inputs += [port._replace(offset=argument.offset + port.offset) for port in piece.inputs]
             if piece.output:

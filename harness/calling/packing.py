@@ -9,7 +9,7 @@ import numpy as np
 from harness.calling.expressions import Expressions, field_named
 from harness.calling.values import Array, Input, Output, Pointer, Scratch, convert, limits, scalar
 from harness.errors import HarnessError
-from harness.firmware.types import CType, Field, Kind
+from harness.firmware.types import CType, Field, TypeKind
 
 DESCRIPTIONS = (Input, Output, Scratch)
 
@@ -29,11 +29,11 @@ class Packer:
     def pack(self, ctype: CType, value: Any, what: str, data: bytearray, offset: int = 0) -> None:
         """Put `value` into `data`, which grows to hold a flexible array at its end."""
         needs_buffer = isinstance(value, Pointer) or not isinstance(value, str | numbers.Number | np.generic | None)
-        if isinstance(value, DESCRIPTIONS) or (ctype.kind is Kind.POINTER and needs_buffer):
+        if isinstance(value, DESCRIPTIONS) or (ctype.kind is TypeKind.POINTER and needs_buffer):
             self.attach(ctype, value, what, data, offset)
-        elif ctype.kind is Kind.STRUCT:
+        elif ctype.kind is TypeKind.STRUCT:
             self._pack_struct(ctype, value, what, data, offset)
-        elif ctype.kind is Kind.ARRAY:
+        elif ctype.kind is TypeKind.ARRAY:
             self._pack_array(ctype, value, what, data, offset)
         else:
             packed = self.number(ctype, value, what).tobytes()
@@ -43,7 +43,7 @@ class Packer:
         """A number or an address, as a NumPy value of the C type."""
         if ctype.dtype is None:
             raise HarnessError(f"{what} has a type that cannot be made from Python ({ctype.name})")
-        if ctype.kind is Kind.POINTER:
+        if ctype.kind is TypeKind.POINTER:
             value = 0 if value is None else self._address(ctype, value, what) if isinstance(value, str) else value
         elif isinstance(value, str) and ctype.enumerators:
             if value not in ctype.enumerators:
@@ -66,14 +66,17 @@ class Packer:
         if wanted.bare_name == "char" and not text.startswith("&"):
             raise HarnessError(f"{what} takes text as bytes, such as {text.encode()!r}, or a variable after an &")
         address, found = self.expressions.pointer(text)
-        if wanted.kind is found.kind is Kind.STRUCT:
+        if wanted.kind is found.kind is TypeKind.STRUCT:
             for candidate, offset in [(found, 0), *found.bases]:
                 if candidate.bare_name == wanted.bare_name and (wanted.bare_name or candidate.size == wanted.size):
                     return address and address + offset
         elif wanted.element is None or found.element is None or wanted.element == found.element:
-            if {wanted.kind, found.kind} not in ({Kind.STRUCT, Kind.NUMBER}, {Kind.STRUCT, Kind.POINTER}):
+            if {wanted.kind, found.kind} not in (
+                {TypeKind.STRUCT, TypeKind.NUMBER},
+                {TypeKind.STRUCT, TypeKind.POINTER},
+            ):
                 return address
-            if wanted.kind is Kind.NUMBER and wanted.size == 1:  # bytes may be any object's
+            if wanted.kind is TypeKind.NUMBER and wanted.size == 1:  # bytes may be any object's
                 return address
         raise HarnessError(f"{what} points at {wanted.name}, but {text} gives the address of {found.name}")
 
@@ -98,7 +101,7 @@ class Packer:
         if isinstance(value, bytes | bytearray) and item.size == 1:
             packed = bytes(value).ljust(ctype.size if item.bare_name == "char" else 0, b"\0")
             seen, fits = f"{len(packed):,} bytes", len(packed) == ctype.size
-        elif item.kind is Kind.NUMBER and item.dtype is not None and not item.enumerators:
+        elif item.kind is TypeKind.NUMBER and item.dtype is not None and not item.enumerators:
             array = convert(value, item.dtype, what)
             packed, seen = array.tobytes(), f"shape {array.shape}"
             fits = array.shape in (shape, (ctype.size // item.size,))
@@ -117,7 +120,7 @@ class Packer:
 def innermost(ctype: CType) -> tuple[CType, tuple[int, ...]]:
     """What an array of any dimensions holds, and its shape."""
     shape: tuple[int, ...] = ()
-    while ctype.kind is Kind.ARRAY:
+    while ctype.kind is TypeKind.ARRAY:
         ctype, shape = ctype.target, (*shape, ctype.count or 0)
     return ctype, shape
 
@@ -128,9 +131,9 @@ def unpack(ctype: CType, raw: Array) -> Any:
     if item.dtype is not None:
         array = raw[..., : ctype.size].copy().view(item.dtype).reshape(raw.shape[:-1] + shape)
         return array if array.ndim else array.item()
-    if ctype.kind is Kind.ARRAY:
+    if ctype.kind is TypeKind.ARRAY:
         return [unpack(ctype.target, raw[..., index * ctype.target.size :]) for index in range(shape[0])]
-    if ctype.kind is not Kind.STRUCT:
+    if ctype.kind is not TypeKind.STRUCT:
         return raw[..., : ctype.size].copy()
     return {
         name: unpack_bits(field, raw[..., field.offset :])
@@ -164,9 +167,9 @@ def unsteady_leaves(name: str, ctype: CType, unsteady: bool = False) -> Iterator
     Those are addresses, and the members of a union that are larger than another, which may be the one that was set.
     """
     item = innermost(ctype)[0]
-    if item.kind is not Kind.STRUCT:
-        yield from [name] * (unsteady or item.kind is Kind.POINTER)
-    elif ctype.kind is Kind.ARRAY:
+    if item.kind is not TypeKind.STRUCT:
+        yield from [name] * (unsteady or item.kind is TypeKind.POINTER)
+    elif ctype.kind is TypeKind.ARRAY:
         for index in range(ctype.count or 0):
             yield from unsteady_leaves(f"{name}[{index}]", ctype.target, unsteady)
     else:

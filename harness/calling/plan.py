@@ -11,7 +11,7 @@ import numpy as np
 from harness.calling.aapcs import Aapcs
 from harness.calling.avr import Avr
 from harness.calling.riscv import Ilp32
-from harness.calling.slots import Slot, Words
+from harness.calling.slots import Locations, Slot
 from harness.calling.values import MAX_BUFFER_BYTES, Array
 from harness.errors import HarnessError
 from harness.firmware.image import Function
@@ -33,7 +33,7 @@ class Role(enum.IntEnum):
     SCRATCH = enum.auto()
 
 
-class Link(NamedTuple):
+class InnerPointer(NamedTuple):
     """A pointer in another piece's data, to some place in a buffer."""
 
     piece: int
@@ -54,13 +54,13 @@ class Form(NamedTuple):
     within: tuple[int | None, int] = (None, 0)  # another piece's number and an offset, or None and an address
     item_bytes: int = 1
     skew: int = 0  # its own buffer starts this many bytes past a multiple of 8
-    links: tuple[Link, ...] = ()  # pointers into its buffer, besides any that `position` or `within` gives
+    links: tuple[InnerPointer, ...] = ()  # pointers into its buffer, besides any that `position` or `within` gives
 
 
 @dataclass(frozen=True, eq=False)
 class Argument:
     form: Form
-    words: Words  # where it, or the pointer to it, is passed
+    words: Locations  # where it, or the pointer to it, is passed
     offset: int  # of its data in an input row, a result row or the constants, by its role
 
 
@@ -71,7 +71,7 @@ class Plan:
     function: Function
     arguments: tuple[Argument, ...]
     stacked_bytes: int
-    value_words: Words  # empty for void, and where the value comes back in the first output's buffer
+    value_words: Locations  # empty for void, and where the value comes back in the first output's buffer
     value_bytes: int
     row_bytes: int
     result: np.dtype[Any]  # cycles, instructions, stack bytes and new branches; then the value and the outputs
@@ -105,7 +105,7 @@ class Plan:
         found = []
         for argument, address in buffers.items():
             parent, at = argument.form.within
-            for link in [*([] if parent is None else [Link(parent, at, 0)]), *argument.form.links]:
+            for link in [*([] if parent is None else [InnerPointer(parent, at, 0)]), *argument.form.links]:
                 if self.arguments[link.piece].form.role is role:
                     pointer = np.frombuffer((address + link.offset).to_bytes(self.word_bytes, "little"), np.uint8)
                     found.append((self.arguments[link.piece].offset + link.at, pointer))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from harness.calling.slots import Slot, Words
+from harness.calling.slots import Locations, Slot
 
 
 class Ilp32:
@@ -12,9 +12,9 @@ class Ilp32:
     registers = 8
     most_by_value = 8  # bytes; of anything larger, the caller passes the address of a copy
 
-    def place(self, slots: Sequence[Slot]) -> tuple[list[Words], int]:
+    def place(self, slots: Sequence[Slot]) -> tuple[list[Locations], int]:
         """The home of each argument, and the bytes of stack that they take."""
-        places: list[Words] = []
+        places: list[Locations] = []
         used = stacked = 0
         for slot in slots:
             words = 1 if slot.by_reference else -(-slot.size // 4)
@@ -26,6 +26,6 @@ class Ilp32:
             used, stacked = used + words, end
         return places, stacked + -stacked % 16
 
-    def place_result(self, slot: Slot) -> Words | None:
+    def place_result(self, slot: Slot) -> Locations | None:
         """None if it comes back in memory, whose address the caller passes first."""
         return None if slot.by_reference else self.place([slot])[0][0]

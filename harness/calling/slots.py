@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-Word = str | int  # a register's name, or an offset from the stack pointer
-Words = tuple[Word, ...]  # low word first
+Location = str | int  # a register's name, or an offset from the stack pointer
+Locations = tuple[Location, ...]  # low word first
 
 
 class Slot(NamedTuple):

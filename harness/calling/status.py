@@ -9,7 +9,7 @@ import numpy as np
 from harness.calling.layout import Bound
 from harness.calling.values import Array, Output, scalar
 from harness.errors import HarnessError
-from harness.firmware.types import CType, Kind
+from harness.firmware.types import CType, TypeKind
 
 
 class Unstated(enum.Enum):
@@ -39,7 +39,7 @@ class Status:
         declared = returns is not None or (function.signature and function.signature.parameters is not None)
         if not (bound.outputs and declared) or ctype.dtype is None or isinstance(returns, Output):
             return None
-        return cls(ctype, None if ctype.kind is Kind.POINTER or ctype.dtype.kind == "b" else (0,))
+        return cls(ctype, None if ctype.kind is TypeKind.POINTER or ctype.dtype.kind == "b" else (0,))
 
     @classmethod
     def _stated(cls, ctype: CType, given: Any, function: str) -> "Status":
@@ -63,7 +63,7 @@ class Status:
         return np.asarray(values != self.successes[0] if len(self.successes) == 1 else ~np.isin(values, self.successes))
 
     def spell(self, value: Any) -> str:
-        if self.type.kind is Kind.POINTER:
+        if self.type.kind is TypeKind.POINTER:
             return f"{value:#x}" if value else "a null pointer"
         if self.type.dtype == np.bool_:
             return "true" if value else "false"
@@ -73,7 +73,7 @@ class Status:
     @property
     def success(self) -> str:
         if self.successes is None:
-            return "any other pointer" if self.type.kind is Kind.POINTER else "true"
+            return "any other pointer" if self.type.kind is TypeKind.POINTER else "true"
         return " or ".join(map(self.spell, self.successes[:4])) + " or the like" * (len(self.successes) > 4)
 
 

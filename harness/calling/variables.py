@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from harness.calling.expressions import Expressions, Place
+from harness.calling.expressions import Expressions, Lvalue
 from harness.calling.layout import Layout
 from harness.calling.packing import Packer, unpack, unpack_bits
 from harness.calling.plan import Role
 from harness.calling.values import Input, Shape, convert, number_type
 from harness.errors import HarnessError
 from harness.firmware.symbols import Symbol
-from harness.firmware.types import Kind
+from harness.firmware.types import TypeKind
 
 
 def read(expressions: Expressions, at: str | int, shape: Shape | None, dtype: Any) -> Any:
@@ -28,7 +28,7 @@ def read(expressions: Expressions, at: str | int, shape: Shape | None, dtype: An
     if isinstance(at, str) and at.lstrip().startswith("&"):
         return expressions.pointer(at)[0]
     place = expressions.place(at) if isinstance(at, str) else None
-    if place is None or not _size(place) or place.type.kind is Kind.OTHER:
+    if place is None or not _size(place) or place.type.kind is TypeKind.OTHER:
         raise HarnessError(f"the type or size of {at!r} is unknown; pass a shape and a NumPy type too")
     raw = np.frombuffer(expressions.read(place.address, _size(place)), np.uint8)
     return unpack_bits(place.field, raw) if place.field else unpack(place.type.complete, raw)
@@ -37,8 +37,8 @@ def read(expressions: Expressions, at: str | int, shape: Shape | None, dtype: An
 def to_write(expressions: Expressions, at: str | int, value: Any) -> tuple[int, bytes]:
     """The address and the bytes. Given numbers for a pointer, they go where it points."""
     by_address = not isinstance(at, str) or at.lstrip().startswith("&")
-    kind = Kind.OTHER if by_address else expressions.place(str(at)).type.kind
-    if kind is Kind.OTHER or (kind is Kind.POINTER and isinstance(value, np.ndarray | list | tuple | bytes)):
+    kind = TypeKind.OTHER if by_address else expressions.place(str(at)).type.kind
+    if kind is TypeKind.OTHER or (kind is TypeKind.POINTER and isinstance(value, np.ndarray | list | tuple | bytes)):
         element = expressions.pointer(at)[1].element if isinstance(at, str) else None
         if isinstance(value, bytes):
             value = np.frombuffer(value, np.int8 if element == np.int8 else np.uint8)
@@ -96,5 +96,5 @@ def _regions(expressions: Expressions, name: object) -> list[Symbol]:
     return [Symbol(name, place.address, _size(place), is_code=False, is_variable=True)]
 
 
-def _size(place: Place) -> int:
+def _size(place: Lvalue) -> int:
     return (place.field.first_bit % 8 + place.field.bits + 7) // 8 if place.field else place.type.complete.size

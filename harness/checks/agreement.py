@@ -13,11 +13,12 @@ from harness.checks.failure import digits_apart, show
 from harness.checks.layers import blame_layers, judge_layers
 from harness.checks.reference import by_element, changed_decisions, comparable, decide, expected_by_layer
 from harness.checks.run import run_check
-from harness.checks.trial import Batch, Lines, Rule, Summary, Verdict
+from harness.checks.trial import MessageLines, Rule, Ruling, Summary
 from harness.errors import HarnessError
 from harness.networks.references import FileReference, as_reference
-from harness.results import Results
-from harness.target import Model
+from harness.target.listening import Batch
+from harness.target.model import Model
+from harness.target.results import Results
 
 _MOST_GOALS = 128  # output elements whose extremes a search climbs to
 
@@ -122,7 +123,7 @@ class _Agreement(Rule):
         self._has_judged_layers = False
         self.tolerances = {"atol": atols, "rtol": rtol, "raw": raw, "margin": margin, "max_changed": max_changed}
 
-    def judge(self, batch: Batch, results: Results, counts: bool) -> Verdict:
+    def judge(self, batch: Batch, results: Results, counts: bool) -> Ruling:
         specs, raws = self.model.outputs, results.outputs
         atols = self.atols or [math.inf] * len(specs)
         by_layer = expected_by_layer(self.model, self.reference, batch)
@@ -150,7 +151,7 @@ class _Agreement(Rule):
             if self.changed_so_far > self.max_changed:
                 failed |= changed
 
-        def explain(row: int) -> tuple[str, Lines]:
+        def explain(row: int) -> tuple[str, MessageLines]:
             name = self.model.name
             wrong = [n for n in range(len(specs)) if excesses[n][row] > 0 or not np.isfinite(largest[n][row])]
             number = wrong[0] if wrong else -1  # with outputs in the order of the layers, the first that disagrees
@@ -193,7 +194,7 @@ class _Agreement(Rule):
         def labels() -> list[Array]:
             return [expected[-1].reshape(len(failed), -1)[:, 0]]
 
-        verdict = Verdict(results, failed, explain, goals, labels, changed=changed, decisions=ours, right=theirs)
+        verdict = Ruling(results, failed, explain, goals, labels, changed=changed, decisions=ours, right=theirs)
         verdict.compared = reals[-1], expected[-1]
         verdict.sides = reals, expected
         verdict.culprit = culprit
@@ -207,7 +208,7 @@ class _Agreement(Rule):
             )
         return verdict
 
-    def diagnose(self, case: Batch, stream: bool) -> Lines:
+    def diagnose(self, case: Batch, stream: bool) -> MessageLines:
         lines = [] if self._has_judged_layers else blame_layers(self.model, case, stream)
         return lines + (self.reference.advice() if isinstance(self.reference, FileReference) else [])
 

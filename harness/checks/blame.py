@@ -11,9 +11,10 @@ from harness.calling.plan import Role
 from harness.checks import why
 from harness.checks.failure import Unconfirmed, digits_apart, failure, fault_lines, show
 from harness.checks.rerun import Attempt, Problem, Reruns, Symptom
-from harness.checks.trial import Lines
+from harness.checks.trial import MessageLines
 from harness.errors import Fault, NoRoom
 from harness.firmware.symbols import Symbol
+from harness.target.capability import Capability
 
 MOST_PASTED_ROWS = 4  # a check of this many given rows runs them all again, in their order
 
@@ -51,7 +52,7 @@ def report(reruns: Reruns, first: Problem) -> Exception:
     except NoRoom:
         pass
 
-    lines: Lines = []
+    lines: MessageLines = []
     if fault or isinstance(outcome, Fault):
         assert fault is not None
         headline, lines = f"{name} faults: {fault.cause}", [("depends on", cause), *fault_lines(fault)]
@@ -119,7 +120,7 @@ def _shortened(reruns: Reruns, first: Problem) -> Problem | None:
 
     def cut(problem: Problem) -> Problem:
         """A board measures its stack for many rows at once, so the row that it names may be too early."""
-        if problem.symptom is Symptom.BUDGET and "emulator" not in reruns.trial.model.target.has:
+        if problem.symptom is Symptom.BUDGET and Capability.STACK_PER_ROW not in reruns.trial.model.target.has:
             return problem
         return replace(problem, attempt=replace(problem.attempt, picks=problem.attempt.picks[: problem.row + 1]))
 

@@ -10,10 +10,13 @@ from harness.calling.values import Array, is_finite
 from harness.checks.deadline import Deadline, deadline_on
 from harness.checks.failure import show
 from harness.checks.run import run_check
-from harness.checks.trial import Batch, Lines, Rule, Summary, Verdict, check_model
+from harness.checks.trial import MessageLines, Rule, Ruling, Summary, check_model
 from harness.errors import HarnessError
-from harness.results import Results
-from harness.target import Model, Target
+from harness.target.capability import Capability
+from harness.target.listening import Batch
+from harness.target.model import Model
+from harness.target.results import Results
+from harness.target.target import Target
 
 _TOP = 5  # functions
 
@@ -57,7 +60,7 @@ def assert_budget(
         _require(model, "cycles")
     elif not isinstance(model.target, Target):  # a target measures the stack even if it has no counter
         _require(model, None)
-    if instructions is not None and "instructions" not in model.target.has:
+    if instructions is not None and Capability.INSTRUCTIONS not in model.target.has:
         raise HarnessError(
             f"{model.target.name} does not count instructions; "
             "check this budget on another target, and mark the test mcu_needs('instructions')"
@@ -79,7 +82,7 @@ def _require(model: Model, unit: str | None) -> None:
             f"cycles on {model.target.name} are {model.target.cycle_source}; "
             "check this budget on another target, and mark the test mcu_needs('cycles')"
             + ", or give it in instructions="
-            * ("instructions" in model.target.has)
+            * (Capability.INSTRUCTIONS in model.target.has)
         )
 
 
@@ -131,7 +134,7 @@ class _Budget(Rule):
             "measure it on a board, or pass your own margin="
         )
 
-    def judge(self, batch: Batch, results: Results, counts: bool) -> Verdict:
+    def judge(self, batch: Batch, results: Results, counts: bool) -> Ruling:
         if self.budget_cycles is not None and (
             free := [name for name, cycles in results.stubs.items() if cycles is None]
         ):
@@ -142,10 +145,10 @@ class _Budget(Rule):
             )
         late = self._late(results)
         deep = results.stack_depths > self._stack_bytes
-        if "emulator" not in self._model.target.has and deep.sum() > 1:
+        if Capability.STACK_PER_ROW not in self._model.target.has and deep.sum() > 1:
             deep = self._first_deep(batch, deep)
 
-        def explain(row: int) -> tuple[str, Lines]:
+        def explain(row: int) -> tuple[str, MessageLines]:
             cycles, depth = int(results.counts[row]), int(results.stack_depths[row])
             outputs = "; ".join(show(output[row]) for output in results.outputs) or "none"
             unit = self._model.target.unit
@@ -154,7 +157,7 @@ class _Budget(Rule):
                 (unit or "cycles", f"{cycles:,}; cycles are {results.cycle_source}" if unit else results.cycle_source),
                 ("stack", f"{depth:,} bytes"),
             ]
-            if late[row] and "emulator" in self._model.target.has:
+            if late[row] and Capability.PROFILES in self._model.target.has:
                 lines += self._top_functions(batch, row)
             return f"{self._model.name} {self.excess(results, row)}", lines
 
@@ -166,9 +169,9 @@ class _Budget(Rule):
                 shares if results.instructions is None else shares + results.instructions / (self._instructions + 1)
             ]
 
-        return Verdict(results, late | deep, explain, nearness)
+        return Ruling(results, late | deep, explain, nearness)
 
-    def _top_functions(self, batch: Batch, row: int) -> Lines:
+    def _top_functions(self, batch: Batch, row: int) -> MessageLines:
         """A stream cannot be profiled a row at a time, so subtract the profile of the rows before this one."""
         own: Counter[str] = Counter()
         for end, sign in [(row + 1, 1), *[(row, -1)] * (self._stream and row > 0)]:

@@ -7,14 +7,16 @@ import numpy as np
 
 from harness.checks.failure import show
 from harness.checks.run import run_check
-from harness.checks.trial import Batch, Lines, Rule, Verdict
+from harness.checks.trial import MessageLines, Rule, Ruling
 from harness.errors import HarnessError
-from harness.results import Results
-from harness.target import Model
+from harness.target.capability import Capability
+from harness.target.listening import Batch
+from harness.target.model import Model
+from harness.target.results import Results
 
 
 @dataclass(repr=False)
-class Comparison:
+class CountComparison:
     """Errors are the emulator's count less the board's, as a share of the board's."""
 
     inputs_tried: int
@@ -30,9 +32,9 @@ class Comparison:
         )
 
 
-def cross_check(emulated: Model, on_board: Model, *, stream: bool = False, **options: Any) -> Comparison:
+def cross_check(emulated: Model, on_board: Model, *, stream: bool = False, **options: Any) -> CountComparison:
     """Require the same raw outputs from both models. The options are those that every check has."""
-    if not (isinstance(emulated, Model) and isinstance(on_board, Model) and "emulator" in emulated.target.has):
+    if not (isinstance(emulated, Model) and isinstance(on_board, Model) and Capability.PROFILES in emulated.target.has):
         raise HarnessError("cross_check takes a model in the emulator, then the same model on a board")
     if repr([emulated.inputs, emulated.outputs]) != repr([on_board.inputs, on_board.outputs]) or not emulated.outputs:
         raise HarnessError("the two models need the same Inputs, and the same Outputs or a return value")
@@ -42,7 +44,7 @@ def cross_check(emulated: Model, on_board: Model, *, stream: bool = False, **opt
     rule = _Same(emulated, on_board, unit, stream)
     tried = run_check(on_board, rule, stream=stream, **options).inputs_tried
     source = f"{on_board.target.name}, whose cycles are {on_board.target.cycle_source}"
-    return Comparison(tried, unit, rule.total_error / tried, rule.worst_error, source)
+    return CountComparison(tried, unit, rule.total_error / tried, rule.worst_error, source)
 
 
 @dataclass
@@ -58,7 +60,7 @@ class _Same(Rule):
     name: str = "cross-check"
     call: str = "harness.cross_check(emulated, on_board"
 
-    def judge(self, batch: Batch, results: Results, counts: bool) -> Verdict:
+    def judge(self, batch: Batch, results: Results, counts: bool) -> Ruling:
         ours = self.emulated.stream(*batch) if self.stream else self.emulated.run(*batch)
         pairs = list(zip(ours.outputs, results.outputs, strict=True))
         differs = np.any([(a.view(np.uint8) != b.view(np.uint8)).reshape(len(a), -1).any(1) for a, b in pairs], axis=0)
@@ -67,11 +69,11 @@ class _Same(Rule):
             self.total_error += float(abs(errors).sum())
             self.worst_error = max(self.worst_error, float(errors.min()), float(errors.max()), key=abs)
 
-        def explain(row: int) -> tuple[str, Lines]:
+        def explain(row: int) -> tuple[str, MessageLines]:
             lines = [
                 (label, "; ".join(show(pair[i][row]) for pair in pairs))
                 for i, label in enumerate(("emulator", "board"))
             ]
             return f"{self.on_board.name} gives other outputs than on {self.emulated.target.name}", lines
 
-        return Verdict(results, differs, explain, lambda: [abs(errors)])
+        return Ruling(results, differs, explain, lambda: [abs(errors)])

@@ -6,7 +6,8 @@ from typing import NamedTuple
 from harness.errors import HarnessError
 from harness.firmware.chips import chips, chips_with
 from harness.isa.cores import Core
-from harness.target import Device, Target
+from harness.target.device import Device
+from harness.target.target import Target
 from harness.timing.accuracy import error_of
 
 _INSTANT_FLASH_HZ = 24e6  # most microcontrollers' flash needs wait states above this

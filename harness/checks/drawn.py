@@ -11,8 +11,9 @@ from hypothesis import errors
 from hypothesis import strategies as st
 
 from harness.checks.shrink import MAX_SECONDS
-from harness.checks.trial import Batch, Found, Trial, Verdict
+from harness.checks.trial import Found, Ruling, Trial
 from harness.errors import HarnessError
+from harness.target.listening import Batch
 
 
 @dataclass(repr=False)
@@ -60,7 +61,7 @@ def draw(trial: Trial, strategy: st.SearchStrategy[Any], examples: int, seed: in
         if failed := trial.failed_rows(outcome):
             found = Found(trial.case(batch, failed[0]))
             raise found
-        assert isinstance(outcome, Verdict)
+        assert isinstance(outcome, Ruling)
         hypothesis.target(float(np.nan_to_num(outcome.goals()[0].max())))
 
     def run() -> None:

@@ -11,10 +11,11 @@ from harness.calling.plan import Role
 from harness.checks import why
 from harness.checks.context import context
 from harness.checks.reference import wrapped_rows
-from harness.checks.trial import Batch, Lines, Trial, Verdict
+from harness.checks.trial import MessageLines, Ruling, Trial
 from harness.errors import CheckFailed, CheckFaulted, CheckRefused, Fault, HarnessError, NoRoom
 from harness.networks.references import Reference
 from harness.sensors.shapes import NOTE
+from harness.target.listening import Batch
 
 _WIDTH = 104  # of a line's text, after its label
 _MOST_PASTED = 120  # characters of an input in the line that reproduces a failure
@@ -91,7 +92,7 @@ def failure(
     trial: Trial,
     headline: str,
     case: Batch,
-    details: Lines,
+    details: MessageLines,
     found: str,
     again: str,
     *,
@@ -133,7 +134,7 @@ def failure(
     return error
 
 
-def fault_lines(fault: Fault) -> Lines:
+def fault_lines(fault: Fault) -> MessageLines:
     return [("where", fault.place), *(("", frame) for frame in fault.backtrace if len(fault.backtrace) > 1)]
 
 
@@ -168,7 +169,7 @@ def _shown(case: Batch, is_sequence: bool) -> str:
     return "; ".join(show(array if is_sequence else array[0]) for array in case)
 
 
-def _worst_error(trial: Trial, verdict: Verdict, row: int) -> Lines:
+def _worst_error(trial: Trial, verdict: Ruling, row: int) -> MessageLines:
     """Shrinking ends just past the tolerance, where any fault looks like rounding."""
     if verdict.errors is None or not trial.largest_error > verdict.errors[row]:
         return []
@@ -176,7 +177,7 @@ def _worst_error(trial: Trial, verdict: Verdict, row: int) -> Lines:
     return [("worst seen", f"{size}, on another input")]
 
 
-def _scratch_advice(trial: Trial, case: Batch) -> Lines:
+def _scratch_advice(trial: Trial, case: Batch) -> MessageLines:
     """Tell whether a stream fails only because its Scratch is cleared between rows."""
     rehearsal = trial.model.rehearsal
     if not (trial.stream and rehearsal):

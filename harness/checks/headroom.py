@@ -9,10 +9,11 @@ from harness.calling.values import Array
 from harness.checks.reference import by_element
 from harness.checks.run import run_check
 from harness.checks.sample import Sample
-from harness.checks.trial import Batch, Rule, Verdict, check_model
+from harness.checks.trial import Rule, Ruling, check_model
 from harness.errors import HarnessError
-from harness.results import Margin, Results
-from harness.target import Model
+from harness.target.listening import Batch
+from harness.target.model import Model
+from harness.target.results import Margin, Results
 
 _MOST_GOALS = 128  # output elements whose extremes a search climbs to
 _MOST_ROWS = 500
@@ -101,7 +102,7 @@ class _Extremes(Rule):
     def __init__(self, model: Model) -> None:
         self.rows = ExtremeRows(model)
 
-    def judge(self, batch: Batch, results: Results, counts: bool) -> Verdict:
+    def judge(self, batch: Batch, results: Results, counts: bool) -> Ruling:
         if counts:
             self.rows.add(batch, results)
 
@@ -109,4 +110,4 @@ class _Extremes(Rule):
             heights = self.rows.heights(results)
             return [heights.max(0), heights]
 
-        return Verdict(results, np.zeros(len(batch[0]), bool), lambda _: ("", []), goals)
+        return Ruling(results, np.zeros(len(batch[0]), bool), lambda _: ("", []), goals)

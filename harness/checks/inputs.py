@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from harness.calling.values import Input
-from harness.checks.trial import Batch
+from harness.target.listening import Batch
 
 MAX_ALL_INPUTS = 1 << 32
 

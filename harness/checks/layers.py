@@ -9,11 +9,12 @@ import numpy as np
 from harness.calling.layers import Tap
 from harness.calling.values import Array, Output
 from harness.checks.failure import digits_apart, show
-from harness.checks.trial import Batch, Lines, Verdict
+from harness.checks.trial import MessageLines, Ruling
 from harness.errors import HarnessError
 from harness.networks.references import FileReference
-from harness.results import Results
-from harness.target import Model
+from harness.target.listening import Batch
+from harness.target.model import Model
+from harness.target.results import Results
 
 _FLOAT_ROUNDING = 1e-3  # of a float layer's largest value; host and chip add in different orders
 
@@ -30,7 +31,7 @@ class _Compared(NamedTuple):
 
 
 def judge_layers(
-    verdict: Verdict, model: Model, expected: Sequence[Array], allowed: Callable[[Array], Any], raw: bool
+    verdict: Ruling, model: Model, expected: Sequence[Array], allowed: Callable[[Array], Any], raw: bool
 ) -> None:
     """Fail the rows in which a layer differs, and lead the search to every layer's extremes.
 
@@ -41,7 +42,7 @@ def judge_layers(
     explain_outputs = verdict.explain
     goals_of_outputs = verdict.own_goals
 
-    def explain(row: int) -> tuple[str, Lines]:
+    def explain(row: int) -> tuple[str, MessageLines]:
         if (first := _first_differing(compared, row)) is None:
             headline, lines = explain_outputs(row)
             return headline, [*lines, ("layers", "all agree, so the fault lies after the last")]
@@ -63,7 +64,7 @@ def judge_layers(
     verdict.by_layer = lambda: [_verdict_on(each, verdict.results) for each in compared]
 
 
-def blame_layers(model: Model, case: Batch, stream: bool) -> Lines:
+def blame_layers(model: Model, case: Batch, stream: bool) -> MessageLines:
     """For a reference that has no layers: how the last row of a case compares with the .tflite file in the image."""
     if model.tflite is None or not model.shows_layers:
         return []
@@ -103,8 +104,8 @@ def _compare(
     return compared
 
 
-def _verdict_on(layer: _Compared, results: Results) -> Verdict:
-    alone = Verdict(replace(results, outputs=[layer.raw]), layer.excess.max(1) > 0, lambda _: ("", []), list)
+def _verdict_on(layer: _Compared, results: Results) -> Ruling:
+    alone = Ruling(replace(results, outputs=[layer.raw]), layer.excess.max(1) > 0, lambda _: ("", []), list)
     alone.errors = abs(layer.ours - layer.theirs).max(1)
     alone.sides = [layer.ours], [layer.theirs]
     alone.culprit = lambda row: (0, int(layer.excess[row].argmax()))

@@ -9,8 +9,9 @@ from harness.checks.failure import failure
 from harness.checks.rerun import Attempt, Reruns
 from harness.errors import Fault, NoRoom
 from harness.firmware.symbols import Symbol
-from harness.results import Results
-from harness.target import Rehearsal
+from harness.target.capability import Capability
+from harness.target.rehearsal import Rehearsal
+from harness.target.results import Results
 
 # Where the _sbrk of newlib, of STM32CubeIDE and of picolibc, and the malloc of avr-libc, keep the heap's end.
 _HEAP_ENDS = ("heap_end", "__sbrk_heap_end", "brk", "__brkval")
@@ -102,7 +103,7 @@ def _endless_growth(reruns: Reruns, attempt: Attempt, results: Results | None) -
 def _is_full(reruns: Reruns, attempt: Attempt, rows: int) -> bool:
     """Whether a heap that has stopped growing after `rows` still asks for memory. Only a profile shows that."""
     target = reruns.trial.model.target
-    if "emulator" not in target.has:
+    if Capability.PROFILES not in target.has:
         return False
     asked = []
     for count in (rows, rows + len(attempt.picks)):

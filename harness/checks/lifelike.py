@@ -15,9 +15,10 @@ from harness.checks.failure import failure, show
 from harness.checks.leaks import heap_end, report_leak
 from harness.checks.rerun import Attempt, Problem, Reruns, Symptom, first_difference
 from harness.checks.sample import Sample
-from harness.checks.trial import Batch, Trial
+from harness.checks.trial import Trial
 from harness.errors import NoRoom
-from harness.results import Results
+from harness.target.listening import Batch
+from harness.target.results import Results
 
 _SHARE = 0.15  # of the nominal seconds that the check's own rows took
 # However short a check is, its reruns may take this many nominal seconds, or as long as these round trips to a board.

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from harness.calling.values import Array
-from harness.checks.trial import Batch, check_model
+from harness.checks.trial import check_model
 from harness.errors import HarnessError
-from harness.target import Model
+from harness.target.listening import Batch
+from harness.target.model import Model
 
 _ROUNDING = 2e-3  # of the largest output; np.sqrt gives float16 for bytes
 _MOST_TIPPED = 0.01  # the share of values that such rounding may move by a step

@@ -7,10 +7,12 @@ import numpy as np
 
 from harness.calling.conditions import Conditions
 from harness.calling.values import Array
-from harness.checks.trial import Batch, Trial
+from harness.checks.trial import Trial
 from harness.errors import Fault, NoRoom
-from harness.results import Results
-from harness.target import Rehearsal
+from harness.target.capability import Capability
+from harness.target.listening import Batch
+from harness.target.rehearsal import Rehearsal
+from harness.target.results import Results
 
 CLEAN = Conditions()
 
@@ -93,7 +95,7 @@ class Reruns:
     def drop_unrepeatable_outputs(self) -> bool:
         """Stop comparing outputs that differ on clean memory too, as from a random number generator. Are there any?"""
         moved = CLEAN
-        if "emulator" in self.trial.model.target.has and not self.trial.stream:
+        if Capability.MOVABLE_BUFFERS in self.trial.model.target.has and not self.trial.stream:
             # Outside a stream, kept buffers are still clean, but get new addresses. So an address is dropped too.
             pieces = self.rehearsal.bound.layout.pieces
             moved = Conditions(kept=frozenset(n for n, p in enumerate(pieces) if p.is_blank and p.form.by_pointer))

@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from harness import listening
 from harness.calling.values import Array, is_finite
 from harness.checks.candidates import Candidates
 from harness.checks.context import context
@@ -23,12 +22,14 @@ from harness.checks.lifelike import examine
 from harness.checks.scan import scan
 from harness.checks.search import search
 from harness.checks.shrink import shrink
-from harness.checks.trial import SECONDS_PER_VALUE, Batch, Found, Rule, Summary, Trial
+from harness.checks.trial import SECONDS_PER_VALUE, Found, Rule, Summary, Trial
 from harness.errors import CheckFailed, HarnessError
-from harness.listening import Source
 from harness.networks.references import Reference
 from harness.sensors.datasets import Dataset, recordings_at
-from harness.target import Model
+from harness.target import listening
+from harness.target.capability import Capability
+from harness.target.listening import Batch, Source
+from harness.target.model import Model
 
 _SEARCH_ROWS, _STRATEGY_EXAMPLES, _SEARCH_SECONDS = 1 << 19, 1000, 5  # at an effort of 1; the seconds are nominal
 _FEWEST_ROWS, _FEWEST_ON_A_LINE = 100, 10
@@ -147,7 +148,7 @@ def _conclude(trial: Trial, effort: float) -> None:
             cases.append(tuple(v[:_AUDITED_ROWS] if trial.stream else np.asarray(v)[None] for v in values))
     if len(cases) == 2 and all(map(np.array_equal, *cases)):
         cases.pop()
-    if "emulator" in trial.model.target.has and not trial.stream:
+    if Capability.NO_LATENCY in trial.model.target.has and not trial.stream:
         seconds = max(_AUDIT_SHARE * trial.seconds, _LEAST_AUDIT_SECONDS)
         if (count := min(int(seconds / trial.seconds_per_row()), _MOST_AUDITED)) > len(cases):
             cases = [tuple(map(np.concatenate, zip(*cases, trial.sample.rows(count), strict=True)))]
@@ -209,7 +210,7 @@ def _replay_saved(trial: Trial, key: str | None) -> None:
 def _explore(trial: Trial, strategy: Any, seed: int | None, examples: int | None, effort: float) -> None:
     specs = trial.model.inputs
     most = examples or max(round((_SEARCH_ROWS if strategy is None else _STRATEGY_EXAMPLES) * effort), 1)
-    fewest = _FEWEST_ROWS if "emulator" in trial.model.target.has else _FEWEST_ON_A_LINE
+    fewest = _FEWEST_ROWS if Capability.NO_LATENCY in trial.model.target.has else _FEWEST_ON_A_LINE
     values = sum(spec.size for spec in specs)
     most_skipped = max(
         min(_MOST_SKIPPED * _SEARCH_ROWS, _SEARCH_SECONDS / SECONDS_PER_VALUE / values) * effort,
@@ -283,7 +284,7 @@ def _sweep(trial: Trial) -> None:
             f"{', '.join(map(repr, specs))}; narrow min_value and max_value, or leave inputs= out to search"
         )
     seconds = count * trial.seconds_per_row()
-    if "emulator" not in trial.model.target.has and seconds > _MOST_SWEEP_SECONDS * context.effort:
+    if Capability.NO_LATENCY not in trial.model.target.has and seconds > _MOST_SWEEP_SECONDS * context.effort:
         duration = datetime.timedelta(seconds=round(seconds))
         raise HarnessError(
             f"all {count:,} inputs would take at least {duration} (h:mm:ss) on {trial.model.target.name}; "

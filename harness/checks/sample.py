@@ -3,8 +3,8 @@
 import numpy as np
 
 from harness.calling.values import Array
-from harness.results import Results
-from harness.target import Model
+from harness.target.model import Model
+from harness.target.results import Results
 
 _MOST_ROWS, _MOST_BYTES = 8192, 8 << 20  # of the rows that are kept by chance
 _FEWEST_ROWS = 8

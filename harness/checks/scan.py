@@ -10,8 +10,10 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from harness.calling.values import Array
-from harness.checks.trial import Batch, Trial
-from harness.results import Results
+from harness.checks.trial import Trial
+from harness.target.capability import Capability
+from harness.target.listening import Batch
+from harness.target.results import Results
 
 _MOST_TASKS = 64  # that an executor holds at once
 _LONG_SCAN_ROWS = 1 << 18
@@ -36,7 +38,7 @@ def scan(trial: Trial, total: int, make: Callable[[int, int], Batch]) -> Failing
                 # On such thin matrices, BLAS's threads gain nothing, and they spin on the cores while they wait.
                 stack.enter_context(threadpool_limits(1, "blas"))
             # The user's own code, which is the reference and any callbacks, stays in the user's thread.
-            if "emulator" in model.target.has and not model.assumptions and not trial.executor:
+            if Capability.NO_LATENCY in model.target.has and not model.assumptions and not trial.executor:
                 thread = ThreadPoolExecutor(1)
                 stack.callback(thread.shutdown, cancel_futures=True)
         return _scan(trial, total, make, thread)

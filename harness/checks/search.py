@@ -12,8 +12,9 @@ import numpy as np
 from harness.calling.values import Array
 from harness.checks.candidates import Candidates
 from harness.checks.signs import aligned_inputs
-from harness.checks.trial import Batch, Found, Trial
+from harness.checks.trial import Found, Trial
 from harness.errors import Fault
+from harness.target.listening import Batch
 
 _MOST_CORNERS = 20_000
 _MOST_LABELS = 64  # past this many different values, a new one is no news

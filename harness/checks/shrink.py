@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from harness.calling.values import Array, Input
-from harness.checks.trial import Batch, Trial
+from harness.checks.trial import Trial
+from harness.target.listening import Batch
 
 # The seconds are nominal, not timed, so that one failure shrinks to one input on any machine.
 MAX_SECONDS, _MAX_RUNS = 10, 4000

@@ -11,7 +11,8 @@ import numpy as np
 from harness.calling.values import Array
 from harness.checks.candidates import Candidates
 from harness.checks.reference import by_element, expected_outputs
-from harness.checks.trial import Batch, Trial
+from harness.checks.trial import Trial
+from harness.target.listening import Batch
 
 _MOST_VALUES = 80_000_000  # that the reference is given and returns, at an effort of 1
 _CHUNK_VALUES = 1 << 20

@@ -11,12 +11,13 @@ import numpy as np
 from harness.calling.values import Array, convert, is_finite
 from harness.checks.reference import changed_decisions, comparable, expected_outputs
 from harness.checks.run import given_batch, is_strategy, run_check
-from harness.checks.trial import Batch, Lines, Rule, Verdict
+from harness.checks.trial import MessageLines, Rule, Ruling
 from harness.errors import CheckFailed, HarnessError
 from harness.networks.references import as_reference
-from harness.results import Results
 from harness.sensors.datasets import Dataset
-from harness.target import Model
+from harness.target.listening import Batch
+from harness.target.model import Model
+from harness.target.results import Results
 
 _MOST_CLASSES = 4096
 _MOST_CLASSES_SHOWN = 16
@@ -244,7 +245,7 @@ class _Tally(Rule):
         # For each batch: the squared errors, the firmware's classes, the reference's, and whether they differ.
         self._rows: list[list[Array]] = []
 
-    def judge(self, batch: Batch, results: Results, counts: bool) -> Verdict:
+    def judge(self, batch: Batch, results: Results, counts: bool) -> Ruling:
         rows = len(batch[0])
         theirs = [
             array.reshape(rows, -1).astype(np.float64)
@@ -265,13 +266,13 @@ class _Tally(Rule):
             self._counted += rows
             self._rows.append([((ours[-1] - theirs[-1]) ** 2).sum(1), chosen, right, changed])
 
-        def explain(row: int) -> tuple[str, Lines]:
+        def explain(row: int) -> tuple[str, MessageLines]:
             return f"{self._model.name} or its reference gives NaN or infinity, which agrees with nothing", []
 
         with np.errstate(all="ignore"):
             differences = [abs(a - b) for a, b in zip(ours, theirs, strict=True)]
             errors = np.where(finite, differences[-1].max(1), np.inf)
-        verdict = Verdict(
+        verdict = Ruling(
             results, ~finite, explain, list, errors=errors, compared=(ours[-1], theirs[-1]), differences=differences
         )
         if self._classifies:

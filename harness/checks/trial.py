@@ -12,13 +12,12 @@ import numpy as np
 from harness.calling.values import Array
 from harness.checks.sample import Sample
 from harness.errors import Fault, HarnessError
-from harness.listening import CheckListener, Scores
 from harness.networks.references import Reference
-from harness.results import Results, Tally, occurrences
-from harness.target import Model
+from harness.target.listening import Batch, CheckListener, Scores
+from harness.target.model import Model
+from harness.target.results import Results, Tally, occurrences
 
-Batch = tuple[Array, ...]  # one array per Input, with equally many rows
-Lines = list[tuple[str, str]]
+MessageLines = list[tuple[str, str]]
 
 _CHUNK_ROWS, _CHUNK_BYTES, _CHUNK_SECONDS = 1 << 16, 8 << 20, 0.5
 _SECONDS_PER_LAYER = 5e-5  # to stop at both its ends
@@ -38,12 +37,12 @@ class Found(Exception):
 
 
 @dataclass
-class Verdict:
+class Ruling:
     """What a rule makes of one batch."""
 
     results: Results
     failed: Array  # per row
-    explain: Callable[[int], tuple[str, Lines]]  # a headline and details for one failed row
+    explain: Callable[[int], tuple[str, MessageLines]]  # a headline and details for one failed row
     # For a search, with one column per prediction. The first goal is nearness to failing.
     own_goals: Callable[[], list[Array]]
     own_labels: Callable[[], list[Array]] = list
@@ -57,7 +56,7 @@ class Verdict:
     sides: tuple[Sequence[Array], Sequence[Array]] = (), ()  # each output of the firmware, and of the reference
     culprit: Callable[[int], tuple[int, int]] | None = None  # the output and the element that make a row fail
     # Where layers are compared: for each output of each layer, a verdict on a model that has only that output.
-    by_layer: Callable[[], list["Verdict"]] = list
+    by_layer: Callable[[], list["Ruling"]] = list
 
     def scores(self) -> Scores:
         return Scores(self.errors, self.differences, self.decisions, self.right, self.changed, self.compared)
@@ -86,7 +85,7 @@ class Rule(ABC):
     budget_cycles: float | None = None
 
     @abstractmethod
-    def judge(self, batch: Batch, results: Results, counts: bool) -> Verdict:
+    def judge(self, batch: Batch, results: Results, counts: bool) -> Ruling:
         """`counts` is false for inputs that are tried only to shrink or confirm a failure."""
 
     def over_budget(self, results: Results) -> Array:
@@ -97,7 +96,7 @@ class Rule(ABC):
         """By how much one of those rows does."""
         return ""
 
-    def diagnose(self, case: Batch, stream: bool) -> Lines:
+    def diagnose(self, case: Batch, stream: bool) -> MessageLines:
         """More lines for a confirmed failure, which may take further runs."""
         return []
 
@@ -192,7 +191,7 @@ class Trial:
         if isinstance(self.rule.reference, Reference):
             self.rule.reference.announce(batch, numbers)
 
-    def run(self, batch: Batch, counts: bool = False, wait: Callable[[], Results] | None = None) -> Verdict | Fault:
+    def run(self, batch: Batch, counts: bool = False, wait: Callable[[], Results] | None = None) -> Ruling | Fault:
         """Run valid rows. `wait` gives the results of a batch that was submitted to an executor."""
         try:
             predict = self.model.stream if self.stream else self.model.run
@@ -225,20 +224,20 @@ class Trial:
         failed = self.failed_rows(self.run(kept)) if len(kept[0]) else []
         return failed if rows is None else rows[failed].tolist()
 
-    def explain_status(self, results: Results, row: int) -> tuple[str, Lines]:
+    def explain_status(self, results: Results, row: int) -> tuple[str, MessageLines]:
         status = self.model.status
         assert status is not None
         value = results.values[row].item()
         remedy = f"if that means success, make the model with status={value}; if it is no status, with status=None"
         return f"returns the status {status.spell(value)}; success is {status.success}", [("remedy", remedy)]
 
-    def _judge_status(self, verdict: Verdict) -> None:
+    def _judge_status(self, verdict: Ruling) -> None:
         """An error status fails its row, and explains whatever else is wrong with it."""
         if self.model.status is None or not (refused := self.model.status.failed(verdict.results.values)).any():
             return
         results, explain_otherwise = verdict.results, verdict.explain
 
-        def explain(row: int) -> tuple[str, Lines]:
+        def explain(row: int) -> tuple[str, MessageLines]:
             if not refused[row]:
                 return explain_otherwise(row)
             text, lines = self.explain_status(results, row)
@@ -248,7 +247,7 @@ class Trial:
         verdict.explain = explain
 
     @staticmethod
-    def failed_rows(outcome: Verdict | Fault) -> list[int]:
+    def failed_rows(outcome: Ruling | Fault) -> list[int]:
         """A fault ends the batch, so it is the only failure listed."""
         return [outcome.row] if isinstance(outcome, Fault) else np.flatnonzero(outcome.failed).tolist()
 
@@ -279,7 +278,7 @@ class Trial:
         by_time = int(_CHUNK_SECONDS / self.seconds_per_row()) if self.rows_run else 8
         return max(1, min(self.most_rows, by_time))
 
-    def _count(self, batch: Batch, results: Results, verdict: Verdict) -> None:
+    def _count(self, batch: Batch, results: Results, verdict: Ruling) -> None:
         summary = self.summary
         self.sample.add(batch, results, verdict.errors)
         if not summary.histogram or max(results.histogram) > max(summary.histogram):

@@ -10,13 +10,13 @@ from harness.calling.plan import VALUE_OFFSET, Plan, Role
 from harness.calling.values import Array
 from harness.emulator import overruns, uncleared
 from harness.emulator.batches import Batches
-from harness.emulator.system.chip import Chip
+from harness.emulator.system.chip import System
 from harness.errors import Fault, HarnessError
 from harness.firmware.image import Image
 from harness.firmware.symbols import Symbol
 from harness.isa.trace import ENTRY_WORDS, Home, Trace
 from harness.native import address_of
-from harness.target import Setup
+from harness.target.backend import Setup
 
 # All in instructions of the reference engine, which runs one in the time that translated code takes for about 50.
 _SHARE = 1 / 1500  # of what has run, and so about a thirtieth of the time
@@ -30,7 +30,7 @@ _MOST_STORES = 1 << 20
 class Auditor:
     """Its methods need the chip at the model's start, and leave it there unless the rows are a stream."""
 
-    def __init__(self, batches: Batches, chip: Chip, image: Image, target: str) -> None:
+    def __init__(self, batches: Batches, chip: System, image: Image, target: str) -> None:
         self._batches = batches
         self._chip = chip
         self._image = image

@@ -17,11 +17,11 @@ from harness.emulator.faults import explain
 from harness.emulator.machine import Hung, Stopped
 from harness.emulator.program import Program, make_program, place_buffers
 from harness.emulator.system import paths, polling
-from harness.emulator.system.chip import Chip, State, Surroundings
+from harness.emulator.system.chip import State, Surroundings, System
 from harness.emulator.system.feeds import Feed
 from harness.errors import Fault, HarnessError
 from harness.firmware.image import Function, Image
-from harness.target import Setup
+from harness.target.backend import Setup
 
 _MOST_PROGRAMS = 64
 # Nominal seconds, by which work is shared out.
@@ -37,12 +37,12 @@ class _Packed(NamedTuple):
 
 
 class Batches:
-    def __init__(self, chip: Chip, blueprint: Blueprint, image: Image, target: str) -> None:
+    def __init__(self, chip: System, blueprint: Blueprint, image: Image, target: str) -> None:
         self.copies = copies.Copies(replace(blueprint, image=image.without_debug()))
         self.heap_bytes = 0  # the most that the last run had
         self.stack_above = 0  # the bytes of stack that were in use as its rows started
         self.stubs_run: set[int] = set()  # by address, since the caller last emptied this
-        self.python_seconds = 0.0  # likewise; see `Chip.python_seconds`
+        self.python_seconds = 0.0  # likewise; see `System.python_seconds`
         self._chip = chip
         self._image = image
         self._target = target
@@ -109,7 +109,7 @@ class Batches:
             predicts = constants is not None
             buffers = place_buffers(plan, cpu.memory, predicts)
             stack = around.free_stack
-            if isinstance(plan.function, paths.Path):  # the main thread moves on, and what is free now will not stay so
+            if isinstance(plan.function, paths.InterruptPath):  # the main thread moves on, and what is free now will not stay so
                 stack = range(stack.stop & -8, stack.stop)
             self._programs[key] = make_program(
                 plan, constants or b"", buffers, cpu.memory, cpu.registers, stack, predicts
@@ -135,7 +135,7 @@ class Batches:
                 raise HarnessError(f"{function.name} never read {feed.form.name}, so it saw no input; correct at=")
         return results
 
-    def fault(self, stopped: Stopped, called: Function, chip: Chip | None = None) -> Fault:
+    def fault(self, stopped: Stopped, called: Function, chip: System | None = None) -> Fault:
         chip = chip or self._chip
         fault = explain(stopped, chip.cpu, self._image, called, self._target)
         if isinstance(stopped, Hung):

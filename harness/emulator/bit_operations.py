@@ -12,7 +12,7 @@ from harness.native import compiled
 _WORD = 0xFFFF_FFFF
 
 
-class Operation(enum.IntEnum):
+class BitOperation(enum.IntEnum):
     NONE = 0
     # These move words, and each engine does that in its own way.
     LOAD = enum.auto()
@@ -57,14 +57,14 @@ class Operation(enum.IntEnum):
     UNZIP = enum.auto()
 
 
-def operation_of(instruction: Instruction) -> Operation:
+def operation_of(instruction: Instruction) -> BitOperation:
     if not instruction.extension:
-        return Operation.NONE
+        return BitOperation.NONE
     if instruction.name == "ldr":
-        return Operation.LOAD if instruction.variant.endswith("u") else Operation.LOAD_SIGNED
+        return BitOperation.LOAD if instruction.variant.endswith("u") else BitOperation.LOAD_SIGNED
     if instruction.name == "str":
-        return Operation.STORE
-    return Operation[(instruction.variant or instruction.name).upper().replace(".", "_")]
+        return BitOperation.STORE
+    return BitOperation[(instruction.variant or instruction.name).upper().replace(".", "_")]
 
 
 def compute(operation: int, x: Any, y: Any) -> Any:
@@ -73,63 +73,63 @@ def compute(operation: int, x: Any, y: Any) -> Any:
     No `if` looks at the operands, so the translator can run this on its symbolic values, as Numba does on numbers.
     """
     bit = (x & 0 | 1) << (y & 31)
-    if operation == Operation.AND:
+    if operation == BitOperation.AND:
         return x & y
-    if operation == Operation.XOR:
+    if operation == BitOperation.XOR:
         return x ^ y
-    if operation == Operation.MUL:
+    if operation == BitOperation.MUL:
         return x * y
-    if Operation.SH1ADD <= operation <= Operation.SH3ADD:
-        return (x << operation - Operation.SH1ADD.value + 1) + y
-    if operation == Operation.ANDN:
+    if BitOperation.SH1ADD <= operation <= BitOperation.SH3ADD:
+        return (x << operation - BitOperation.SH1ADD.value + 1) + y
+    if operation == BitOperation.ANDN:
         return x & ~y
-    if operation == Operation.ORN:
+    if operation == BitOperation.ORN:
         return x | ~y
-    if operation == Operation.XNOR:
+    if operation == BitOperation.XNOR:
         return x ^ ~y
-    if Operation.MIN <= operation <= Operation.MAXU:
-        bias = 0x8000_0000 if operation == Operation.MIN or operation == Operation.MAX else 0
+    if BitOperation.MIN <= operation <= BitOperation.MAXU:
+        bias = 0x8000_0000 if operation == BitOperation.MIN or operation == BitOperation.MAX else 0
         change_if_less = (x ^ y) & (x ^ bias) - (y ^ bias) >> 32
-        return change_if_less ^ (y if operation <= Operation.MINU else x)
-    if operation == Operation.ROL:
+        return change_if_less ^ (y if operation <= BitOperation.MINU else x)
+    if operation == BitOperation.ROL:
         return (x << 32 | x) << (y & 31) >> 32
-    if operation == Operation.ROR:
+    if operation == BitOperation.ROR:
         return (x << 32 | x) >> (y & 31)
-    if operation == Operation.PACK:
+    if operation == BitOperation.PACK:
         return x & 0xFFFF | y << 16
-    if operation == Operation.PACKH:
+    if operation == BitOperation.PACKH:
         return x & 0xFF | (y & 0xFF) << 8
-    if operation == Operation.BCLR:
+    if operation == BitOperation.BCLR:
         return x & ~bit
-    if operation == Operation.BEXT:
+    if operation == BitOperation.BEXT:
         return x >> (y & 31) & 1
-    if operation == Operation.BINV:
+    if operation == BitOperation.BINV:
         return x ^ bit
-    if operation == Operation.BSET:
+    if operation == BitOperation.BSET:
         return x | bit
-    if operation == Operation.SEXT_B:
+    if operation == BitOperation.SEXT_B:
         return (x & 0xFF ^ 0x80) - 0x80
-    if operation == Operation.SEXT_H:
+    if operation == BitOperation.SEXT_H:
         return (x & 0xFFFF ^ 0x8000) - 0x8000
-    if operation == Operation.ORC_B:
+    if operation == BitOperation.ORC_B:
         return (((x & 0x7F7F_7F7F) + 0x7F7F_7F7F | x) >> 7 & 0x0101_0101) * 0xFF
-    if operation <= Operation.CPOP:  # the first two make ones of the zeros that they count
-        if operation == Operation.CLZ:
+    if operation <= BitOperation.CPOP:  # the first two make ones of the zeros that they count
+        if operation == BitOperation.CLZ:
             for distance in (1, 2, 4, 8, 16):
                 x = x | x >> distance
             x = x ^ _WORD
-        elif operation == Operation.CTZ:
+        elif operation == BitOperation.CTZ:
             x = x - 1 & ~x & _WORD
         x = x - (x >> 1 & 0x5555_5555)
         x = (x & 0x3333_3333) + (x >> 2 & 0x3333_3333)
         return (x + (x >> 4) & 0x0F0F_0F0F) * 0x0101_0101 >> 24 & 0x3F
 
     # The rest are a series of exchanges, each of the bits under a mask with those a distance above them.
-    if operation == Operation.REV8:
+    if operation == BitOperation.REV8:
         exchanges = (0x00FF_00FF, 8), (0x0000_FFFF, 16), (0, 0), (0, 0)
-    elif operation == Operation.BREV8:
+    elif operation == BitOperation.BREV8:
         exchanges = (0x5555_5555, 1), (0x3333_3333, 2), (0x0F0F_0F0F, 4), (0, 0)
-    elif operation == Operation.ZIP:
+    elif operation == BitOperation.ZIP:
         exchanges = (0x0000_FF00, 8), (0x00F0_00F0, 4), (0x0C0C_0C0C, 2), (0x2222_2222, 1)
     else:
         exchanges = (0x2222_2222, 1), (0x0C0C_0C0C, 2), (0x00F0_00F0, 4), (0x0000_FF00, 8)

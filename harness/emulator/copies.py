@@ -21,8 +21,8 @@ from harness.emulator.cpu import Blueprint
 from harness.emulator.machine import Stopped
 from harness.emulator.memory import Buffer
 from harness.emulator.program import Program, make_program
-from harness.emulator.system.chip import Chip, State
-from harness.emulator.system.paths import Path
+from harness.emulator.system.chip import State, System
+from harness.emulator.system.paths import InterruptPath
 from harness.errors import HarnessError
 
 _CHUNKS_PER_THREAD = 8  # so that a thread that starts late or shares its core holds nothing up
@@ -40,7 +40,7 @@ class Task:
     start: State
     searching: bool = False
 
-    def prepare(self, chip: Chip) -> Callable[[Array], "Part"]:
+    def prepare(self, chip: System) -> Callable[[Array], "Part"]:
         cpu, around = chip.cpu, self.start.surroundings
         for address in around.registers.rules or ():
             cpu.memory.map_devices(address, address + 4)
@@ -63,7 +63,7 @@ class Part(NamedTuple):
 class Failed(Exception):
     """The first row that stopped. Its chip is as that row left it."""
 
-    def __init__(self, stopped: Stopped, chip: Chip, first_row: int) -> None:
+    def __init__(self, stopped: Stopped, chip: System, first_row: int) -> None:
         self.stopped, self.chip, self.first_row = stopped, chip, first_row
 
 
@@ -79,7 +79,7 @@ def host_threads() -> int:
 
 def task_for(program: Program, constants: bytes, start: State) -> Task | None:
     """None if no copy can run the rows."""
-    if program.feeds or start.surroundings.stays_here or isinstance(program.plan.function, Path):
+    if program.feeds or start.surroundings.stays_here or isinstance(program.plan.function, InterruptPath):
         return None
     plan = replace(program.plan, function=replace(program.plan.function, signature=None))
     return Task(plan, constants, program.buffers, replace(start, surroundings=replace(start.surroundings, main=None)))
@@ -90,7 +90,7 @@ class Copies:
 
     def __init__(self, blueprint: Blueprint) -> None:
         self._blueprint = blueprint
-        self.chips: list[Chip] = []
+        self.chips: list[System] = []
         self._seconds = 0.0
 
     def threads_for(self, rows: int, seconds: float) -> int:
@@ -100,15 +100,15 @@ class Copies:
         self._seconds += seconds
         return int(min(rows, seconds / _SECONDS_PER_THREAD, 1 + self._seconds / _SECONDS_PER_COPY, host_threads()))
 
-    def run(self, task: Task, rows: Array, threads: int, first: Chip, program: Program, state: State) -> list[Part]:
+    def run(self, task: Task, rows: Array, threads: int, first: System, program: Program, state: State) -> list[Part]:
         """The `first` chip is ready, and runs on this thread."""
-        self.chips += [Chip(self._blueprint) for _ in range(threads - 1 - len(self.chips))]
+        self.chips += [System(self._blueprint) for _ in range(threads - 1 - len(self.chips))]
         others, size = self.chips[: threads - 1], -(-len(rows) // (_CHUNKS_PER_THREAD * threads))
         starts = itertools.count(0, size)
         parts: dict[int, Part] = {}
         failures: list[Failed] = []
 
-        def work(chip: Chip, run: Callable[[Array], Part]) -> None:
+        def work(chip: System, run: Callable[[Array], Part]) -> None:
             # Chunks are taken in order, so those before a failure are all finished.
             while not failures and (start := next(starts)) < len(rows):
                 try:
@@ -141,7 +141,7 @@ def run_elsewhere(packed: bytes, rows: Array) -> Part | None:
     """What an executor's worker runs. None stands for a fault, which the caller then repeats to explain it."""
     if getattr(_last, "packed", None) != packed:
         task, blueprint = pickle.loads(packed)
-        _last.run = task.prepare(Chip(blueprint))
+        _last.run = task.prepare(System(blueprint))
     _last.packed = None
     try:
         part: Part = _last.run(np.array(rows))
@@ -151,7 +151,7 @@ def run_elsewhere(packed: bytes, rows: Array) -> Part | None:
     return part
 
 
-def _run(chip: Chip, program: Program, start: State, searching: bool, rows: Array) -> Part:
+def _run(chip: System, program: Program, start: State, searching: bool, rows: Array) -> Part:
     output, chip.output = chip.output, bytearray()
     try:
         with chip.cpu.code.watching_for_new_edges(searching):

@@ -2,9 +2,9 @@
 
 from harness.emulator import registers as r
 from harness.emulator.machine import Step
-from harness.emulator.system.chip import Chip
+from harness.emulator.system.chip import System
 from harness.gdb.packets import Refused
-from harness.gdb.server import Debuggee, Register
+from harness.gdb.server import Debuggee, RegisterDescription
 from harness.isa.instruction import PC, S0, SP
 
 _THUMB = 1 << 24  # in xPSR
@@ -17,7 +17,7 @@ _SYSTEM = {"primask": r.PRIMASK, "basepri": r.BASEPRI, "faultmask": r.FAULTMASK,
 class CoreView(Debuggee):
     """The half of a debuggee that looks at a halted chip. A subclass makes it run."""
 
-    def __init__(self, chip: Chip) -> None:
+    def __init__(self, chip: System) -> None:
         self.chip = chip
         self.cpu = cpu = chip.cpu
         if cpu.core.is_riscv:
@@ -35,14 +35,16 @@ class CoreView(Debuggee):
         for feature, names in groups.items():
             for name in names:
                 nbytes, kind = (8, "ieee_double") if name.startswith("d") else (4, _TYPES.get(name, "uint32"))
-                self.registers.append(Register(name, len(self.registers), f"org.gnu.gdb.{feature}", nbytes, kind))
+                self.registers.append(
+                    RegisterDescription(name, len(self.registers), f"org.gnu.gdb.{feature}", nbytes, kind)
+                )
 
     @property
     def pc(self) -> int:
         position = self.cpu.position
         return Step.from_address(position.step).address if position.step else position.pc
 
-    def read_register(self, register: Register) -> bytes:
+    def read_register(self, register: RegisterDescription) -> bytes:
         words = self.cpu.registers
         if register.name == "pc":
             return self.pc.to_bytes(4, "little")
@@ -50,7 +52,7 @@ class CoreView(Debuggee):
             return int(words[r.APSR] | words[r.IPSR] | _THUMB).to_bytes(4, "little")
         return bytes(words[self._place(register) :].tobytes()[: register.nbytes])
 
-    def write_register(self, register: Register, data: bytes) -> None:
+    def write_register(self, register: RegisterDescription, data: bytes) -> None:
         value = int.from_bytes(data, "little")
         if register.name == "pc":
             self.jump(value & ~1)
@@ -76,7 +78,7 @@ class CoreView(Debuggee):
             raise Refused
         self.cpu.memory.write(address, data)
 
-    def _place(self, register: Register) -> int:
+    def _place(self, register: RegisterDescription) -> int:
         if register.name not in ("msp", "psp"):
             return self._places[register.name]
         uses_process_stack = bool(self.cpu.registers[r.CONTROL] & r.SPSEL)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from harness.calling.plan import linked
-from harness.calling.slots import Word
+from harness.calling.slots import Location
 from harness.calling.values import Array
 from harness.emulator import driver
 from harness.emulator import registers as r
@@ -23,7 +23,7 @@ from harness.emulator.memory import Memory
 from harness.emulator.memory_map import MemoryMap, Pico
 from harness.emulator.profiler import Profiler
 from harness.emulator.program import Program
-from harness.emulator.unicorn.engine import Device, UnicornEngine
+from harness.emulator.unicorn.engine import PeripheralAccess, UnicornEngine
 from harness.firmware.chips import as_set_up
 from harness.firmware.image import Image
 from harness.isa.cores import Core
@@ -57,7 +57,7 @@ class Thread:
 
 
 class Cpu:
-    def __init__(self, blueprint: Blueprint, device: Device) -> None:
+    def __init__(self, blueprint: Blueprint, device: PeripheralAccess) -> None:
         """`device` answers every access to the pages of `Memory.map_devices`."""
         self.core = self._assumed_core = core = blueprint.core
         self.isa = blueprint.layout.isa
@@ -204,7 +204,7 @@ class Cpu:
         self.observers = observers
         self.set_breakpoints(self._stops)
 
-    def argument_word(self, word: Word) -> bytes:
+    def argument_word(self, word: Location) -> bytes:
         """At a function's first instruction."""
         if isinstance(word, str):
             return bytes(self.registers[self.isa.registers[word]].tobytes())
@@ -285,7 +285,7 @@ def _uninterrupted() -> Iterator[None]:
             handler(*caught[0])
 
 
-def _guarded(cpu: Any, device: Device) -> Callable[[int, int, int | None], int]:
+def _guarded(cpu: Any, device: PeripheralAccess) -> Callable[[int, int, int | None], int]:
     """The callback holds the Cpu weakly, so that a Cpu is freed as soon as it is dropped."""
 
     def reach(address: int, size: int, value: int | None) -> int:

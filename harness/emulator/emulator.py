@@ -6,7 +6,8 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import replace
-from typing import Any
+from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
 
@@ -22,9 +23,9 @@ from harness.emulator.memory_map import memory_map, pico_of
 from harness.emulator.pages import PageKind
 from harness.emulator.profiler import Profiler
 from harness.emulator.system import bars, nvic, places
-from harness.emulator.system.chip import Chip, State, Surroundings
-from harness.emulator.system.paths import Path
-from harness.emulator.system.peripherals import Access
+from harness.emulator.system.chip import State, Surroundings, System
+from harness.emulator.system.paths import InterruptPath
+from harness.emulator.system.peripherals import Permission
 from harness.emulator.system.rules import Register, as_rule
 from harness.emulator.system.stubs import make_stub
 from harness.emulator.taps import tapped
@@ -35,10 +36,14 @@ from harness.firmware.dwarf import Signature
 from harness.firmware.image import Function, Image
 from harness.firmware.types import VOID
 from harness.isa.trace import Trace
-from harness.listening import Action, step
-from harness.profile import Coverage, Profile, line_coverage
-from harness.results import LayerResults
-from harness.target import Costs, Setup, Target, as_text
+from harness.target.backend import Setup
+from harness.target.capability import Capability
+from harness.target.device import Costs
+from harness.target.listening import Action, step
+from harness.target.profile import Coverage, Profile, line_coverage
+from harness.target.results import LayerResults
+from harness.target.target import Target
+from harness.text import as_text
 
 Regions = tuple[int, int] | Sequence[tuple[int, int]]
 
@@ -87,7 +92,7 @@ class Emulator(Target):
             chosen = core_at("cortex-m0plus")
         image.architecture.check_core(chosen)
         name = f"{chosen.name if core is None else platform_named(core).name}@emulator"
-        has = {"instructions", "emulator"} | ({"cycles"} if chosen.is_modelled else set())
+        has = {each for each in Capability if each is not Capability.CYCLES or chosen.is_modelled}
         translate = translate and os.environ.get("MCU_HARNESS_TRANSLATE") != "0"
         per_cycle = (1e-9 if chosen.flash.wait_states else 4e-10) if translate else 5e-9
         super().__init__(image, name, chosen.cycle_source, has, Costs(per_cycle))
@@ -95,7 +100,7 @@ class Emulator(Target):
         self.modelled = chosen
         layout = memory_map(image, chosen, flash, ram)
         blueprint = Blueprint(image, chosen, layout, int(max_cycles), bool(translate))
-        self._chip: Chip = Chip(blueprint)
+        self._chip: System = System(blueprint)
         self._batches: Batches = Batches(self._chip, blueprint, image, name)
         self._auditor: Auditor = Auditor(self._batches, self._chip, image, name)
         self._main: MainThread = MainThread(self._chip, self._batches, image)
@@ -113,22 +118,26 @@ class Emulator(Target):
         self._follow_flash_controller()
         self.mark()
 
+    @classmethod
+    def open(cls, elf: Path, platform: Platform, options: dict[str, Any]) -> Self:
+        return cls(elf, **(options | {"core": platform} if platform.core else options))
+
     @step(Action.CHANGE)
     def run_to(self, place: str) -> None:
-        with self._lock:
+        with self.lock:
             self._check_main()
             self._run_on(places.addresses(self.image, place), None, f"on the way to {place}")
 
     @step(Action.CHANGE)
     def run_for(self, cycles: float) -> None:
-        with self._lock:
+        with self.lock:
             self._check_main()
             count = self._cycles(cycles, "cycles")
             self._run_on((), count, f"while running for {count:,} cycles")
 
     @step(Action.CHANGE)
     def interrupt(self, handler: str | int) -> None:
-        with self._lock:
+        with self.lock:
             self._check_idle()
             number = places.exception_of(self._chip, self.image, handler)
             self._state = None
@@ -137,7 +146,7 @@ class Emulator(Target):
 
     @step(Action.CHANGE)
     def register(self, address: int, rule: Any) -> None:
-        with self._lock:
+        with self.lock:
             self._check_idle()
             checked, memory = as_rule(address, rule), self._chip.cpu.memory
             if memory.shares_page_with_memory(address):
@@ -149,9 +158,9 @@ class Emulator(Target):
 
     @step(Action.CHANGE)
     def stub(self, function: str, result: Any = None, *, cycles: int | None = None) -> None:
-        with self._lock:
+        with self.lock:
             self._check_idle()
-            stub = make_stub(self._expressions(), function, result, cycles)
+            stub = make_stub(self.expressions(), function, result, cycles)
             around = self._chip.around
             self._state = None
             self._chip.surround(replace(around, stubs={**around.stubs, stub.address: stub}))
@@ -159,12 +168,12 @@ class Emulator(Target):
     @property
     def start_up_rules(self) -> dict[int, Register]:
         """The rules that start-up has worked out, as `registers=` would take them."""
-        self._check_open()
+        self.check_open()
         return dict(sorted(self._chip.around.registers.guesses.items()))
 
     def stack_depths(self) -> dict[str, int]:
-        with self._lock:
-            self._check_open()
+        with self.lock:
+            self.check_open()
             chips = [self._chip, *self._batches.copies.chips]
             return {name: max(chip.stacks.deepest.get(name, 0) for chip in chips) for name in self._chip.stacks.deepest}
 
@@ -178,13 +187,13 @@ class Emulator(Target):
     @property
     def output(self) -> str:
         """What the firmware has printed through semihosting."""
-        self._check_open()
+        self.check_open()
         return as_text(self._chip.output)
 
     @contextlib.contextmanager
     def profile(self) -> Iterator[Profile]:
         profile = Profile(self.image, str(self.unit), self.cycle_source)
-        with self._lock:
+        with self.lock:
             self._check_idle()
             cpu = self._chip.cpu
             profiler = cpu.profiler or Profiler(self.image, cpu.code, cpu.meter.cycles, cpu.fail)
@@ -194,7 +203,7 @@ class Emulator(Target):
         try:
             yield profile
         finally:
-            with self._lock:
+            with self.lock:
                 profile.samples = profiler.samples() - before
                 self._open_profiles -= 1
                 if not self._open_profiles:
@@ -202,26 +211,26 @@ class Emulator(Target):
 
     @contextlib.contextmanager
     def tapping(self, taps: Sequence[Tap], layers: Sequence[LayerResults]) -> Iterator[None]:
-        with self._lock:
+        with self.lock:
             self._check_idle()
             with tapped(self._chip.cpu, taps, layers):
                 yield
 
     def coverage(self) -> Coverage:
-        with self._lock:
-            self._check_open()
+        with self.lock:
+            self.check_open()
             return line_coverage(self.image, self._batches.runs())
 
-    def _release(self) -> None:
+    def release(self) -> None:
         del self._chip, self._main, self._batches, self._auditor, self._state, self._reset_point
 
     def forget_branches(self) -> None:
-        with self._lock:
-            self._check_open()
+        with self.lock:
+            self.check_open()
             self._batches.forget_seen()
 
     def branch_constants(self) -> set[int]:
-        with self._lock:
+        with self.lock:
             return self._chip.cpu.code.constants()
 
     def _start_up(self, boot: bool | str) -> None:
@@ -252,10 +261,10 @@ class Emulator(Target):
                 "packed them; leave out boot=False, or name a function to run to with boot="
             )
         start_up.skip_start_up_code(self._chip, image)
-        self._chip.peripherals.access = Access.START_UP
+        self._chip.peripherals.access = Permission.START_UP
         for address in image.constructors():
             self._batches.call(make_plan(self._function_at(address), (), None, image.abi), _NO_ARGUMENTS)
-        self._chip.peripherals.access = Access.CALL
+        self._chip.peripherals.access = Permission.CALL
 
     def _check_main(self) -> None:
         self._check_idle()
@@ -279,8 +288,8 @@ class Emulator(Target):
         self._running = False
         self._follow_flash_controller()
 
-    def _path(self, place: str, arguments: Sequence[object], interrupt: Any, period: Any) -> Function:
-        with self._lock:
+    def path_function(self, place: str, arguments: Sequence[object], interrupt: Any, period: Any) -> Function:
+        with self.lock:
             self._check_main()
             number = places.exception_of(self._chip, self.image, interrupt)
             stops = frozenset(places.addresses(self.image, place))
@@ -292,7 +301,7 @@ class Emulator(Target):
                     "for that interrupt, with boot=, run_to() or run_for()"
                 )
             cycles = None if period is None else self._cycles(period, "period")
-            return Path(place, self._chip.path_start, Signature(VOID, ()), stops, number, cycles)
+            return InterruptPath(place, self._chip.path_start, Signature(VOID, ()), stops, number, cycles)
 
     def _follow_flash_controller(self) -> None:
         cpu = self._chip.cpu
@@ -305,11 +314,13 @@ class Emulator(Target):
         symbol = self.image.function_at(address)
         return Function(symbol.display_name if symbol else f"{address:#x}", address, None)
 
-    def _run(self, plan: Plan, rows: Array, setup: Setup | None, *, stream: bool) -> Array:
+    def run_rows(self, plan: Plan, rows: Array, setup: Setup | None, *, stream: bool) -> Array:
         self._check_idle()
         if replay.recorder:
-            start, constants = (setup.start, setup.constants) if setup else (self._save(), None)
-            replay.recorder(replay.Run(self._chip, self._batches, self.image, plan, rows, start, constants, stream))
+            start, constants = (setup.start, setup.constants) if setup else (self.save_state(), None)
+            replay.recorder(
+                replay.RepeatableRows(self._chip, self._batches, self.image, plan, rows, start, constants, stream)
+            )
         try:
             self._running = True
             if setup is None:
@@ -333,7 +344,7 @@ class Emulator(Target):
         self._note_use(setup.start.surroundings if setup else self._chip.around)
         return results
 
-    def _audit(self, plan: Plan, rows: Array, setup: Setup, *, stream: bool) -> None:
+    def audit_rows(self, plan: Plan, rows: Array, setup: Setup, *, stream: bool) -> None:
         self._check_idle()
         try:
             self._running = True
@@ -344,7 +355,7 @@ class Emulator(Target):
             raise
         self._running = False
 
-    def _trace(self, plan: Plan, rows: Array, setup: Setup, *, stream: bool, room: int) -> Trace | None:
+    def trace_rows(self, plan: Plan, rows: Array, setup: Setup, *, stream: bool, room: int) -> Trace | None:
         self._check_idle()
         try:
             self._running = True
@@ -376,7 +387,7 @@ class Emulator(Target):
         self._state = None
         self.reset()
 
-    def _submit(self, executor: Executor, plan: Plan, rows: Array, setup: Setup) -> Callable[[], Array | None]:
+    def submit_rows(self, executor: Executor, plan: Plan, rows: Array, setup: Setup) -> Callable[[], Array | None]:
         started = self._batches.submit(executor, plan, rows, setup)
 
         def wait() -> Array | None:
@@ -393,20 +404,22 @@ class Emulator(Target):
         """What the last run has used. The linker script's reserve is the main stack's, and says nothing of a task's."""
         batches = self._batches
         reserved = self.image.stack_reserved
-        self._heap_bytes = batches.heap_bytes
-        self._stack_room = None if reserved is None or around.has_tasks else reserved - batches.stack_above
-        self._extra_seconds = batches.python_seconds
+        self.last_run.heap_bytes = batches.heap_bytes
+        self.last_run.stack_room = None if reserved is None or around.has_tasks else reserved - batches.stack_above
+        self.last_run.extra_seconds = batches.python_seconds
         batches.python_seconds = 0.0
-        if batches.stubs_run or self._stubs_run:
-            self._stubs_run = {stub.name: stub.cycles for at, stub in around.stubs.items() if at in batches.stubs_run}
+        if batches.stubs_run or self.last_run.stubs:
+            self.last_run.stubs = {
+                stub.name: stub.cycles for at, stub in around.stubs.items() if at in batches.stubs_run
+            }
             batches.stubs_run.clear()
 
-    def _read(self, address: int, size: int) -> bytes:
+    def read_memory(self, address: int, size: int) -> bytes:
         if self._chip.peripherals.are_settings(address, size):
             return self._chip.peripherals.read_settings(address, size)
         return self._chip.cpu.memory.read_checked(address, size)
 
-    def _write(self, address: int, data: bytes) -> None:
+    def write_memory(self, address: int, data: bytes) -> None:
         self._state = None
         if self._chip.peripherals.are_settings(address, len(data)):
             self._chip.peripherals.write_settings(address, data)
@@ -418,7 +431,7 @@ class Emulator(Target):
             if (before := self._chip.around.uncleared) and self._chip.cpu.memory.kind(address) == PageKind.RAM:
                 self._chip.around.uncleared = uncleared.after_write(before, self._chip.cpu, address, len(data))
 
-    def _assumptions(self) -> list[str]:
+    def assumptions(self) -> list[str]:
         around = self._chip.around
         rules = around.registers.rules
         return [
@@ -428,21 +441,21 @@ class Emulator(Target):
         ]
 
     def guesses(self) -> list[str]:
-        self._check_open()
+        self.check_open()
         return main_thread.described(self._chip)
 
     def _check_idle(self) -> None:
-        self._check_open()
+        self.check_open()
         if self._running:
             raise HarnessError("a stub or a register's callback may only read and write; the firmware is still running")
 
-    def _save(self) -> State:
+    def save_state(self) -> State:
         self._check_idle()
         if self._state is None:
             self._state = self._chip.save()
         return self._state
 
-    def _load(self, state: State) -> None:
+    def load_state(self, state: State) -> None:
         self._check_idle()
         if state is not self._state:
             self._state = None

@@ -6,7 +6,7 @@ A field that is said to be a record or an array holds its host address, and 0 st
 import ctypes
 import enum
 
-from harness.native import Record, compiled
+from harness.native import NativeRecord, compiled
 
 NEVER = 1 << 62  # as a count of cycles
 
@@ -96,7 +96,7 @@ class Repair(enum.IntEnum):
     FIXED_TO_FLOAT = enum.auto()  # it rounds as FPSCR says, and a core always rounds to nearest
 
 
-class Step(Record):
+class Step(NativeRecord):
     """One instruction of a block, as the reference engine needs it. A step of size 0 follows a block's last."""
 
     address: int
@@ -143,7 +143,7 @@ class Step(Record):
     traced: int  # a byte for each of `trace.traced_places`, lowest first, which is the place plus one
 
 
-class Exit(Record):
+class Exit(NativeRecord):
     """Where the machine is after a unit has returned in a certain way. The fields are those of Position."""
 
     pc: int  # -1 if the unit has stored it
@@ -152,7 +152,7 @@ class Exit(Record):
     taken: int
 
 
-class Entry(Record):
+class UnitEntry(NativeRecord):
     """The way into the unit that runs a block."""
 
     function: int  # the unit's code, or 0 while the block has none
@@ -164,7 +164,7 @@ class Entry(Record):
     exits: int  # array of Exit, by the number that the unit returns
 
 
-class BlockRecord(Record):
+class BlockRecord(NativeRecord):
     end: int  # the address after it
     steps: int  # array of Step; none for the block that calls return to
     edges: int  # open-addressed hash table of the EdgeRecords that leave it
@@ -174,10 +174,10 @@ class BlockRecord(Record):
     nbytes: int
     mode: int  # in which the driver last entered it, or -1
     handovers: int  # how often Unicorn was started at it
-    entry: Entry
+    entry: UnitEntry
 
 
-class EdgeRecord(Record):
+class EdgeRecord(NativeRecord):
     """An edge and its price. The terms are those of prices.Price."""
 
     key: int  # the address entered, plus 1 if a branch was taken
@@ -195,7 +195,7 @@ class EdgeRecord(Record):
     fetches: int  # its table from `fetch_memo.edge_table`
 
 
-class Position(Record):
+class Position(NativeRecord):
     """Where the core is: between two blocks with the edge still to pay, or at a step of a block that is paid for."""
 
     pc: int  # the next instruction
@@ -206,7 +206,7 @@ class Position(Record):
     running: int  # the Step that started last in the reference engine
 
 
-class Meter(Record):
+class Meter(NativeRecord):
     """What is counted, and the limits on it. Times are counts of cycles since the machine was made."""
 
     cycles: int
@@ -232,7 +232,7 @@ class Meter(Record):
     profile: int  # the record of the open profile
 
 
-class Bus(Record):
+class Bus(NativeRecord):
     """The way to memory. See pages.py."""
 
     tables: int
@@ -259,7 +259,7 @@ class Bus(Record):
     uncleared_read: int  # see `Uncleared.first_read`
 
 
-class Batch(Record):
+class BatchRecord(NativeRecord):
     """The rows that are running. See rows.py."""
 
     row: int
@@ -284,7 +284,7 @@ class Batch(Record):
     start_instructions: int
 
 
-class Reference(Record):
+class ReferenceState(NativeRecord):
     """The reference engine's own state. See unicorn/hooks.py."""
 
     uc: int
@@ -306,7 +306,7 @@ class Reference(Record):
     review_at: int  # the work at which to pause for the translator
 
 
-class Hold(Record):
+class Hold(NativeRecord):
     """Where a debugger wants the machine to stop. See hold.py."""
 
     active: int
@@ -319,7 +319,7 @@ class Hold(Record):
     clock: int  # of the instruction that was looked at last
 
 
-class Machine(Record):
+class Machine(NativeRecord):
     registers: int  # the register file
     nowhere: int  # the BlockRecord from which calls and interrupts start
     translates: int  # units may be entered
@@ -330,8 +330,8 @@ class Machine(Record):
     position: Position
     meter: Meter
     bus: Bus
-    batch: Batch
-    reference: Reference
+    batch: BatchRecord
+    reference: ReferenceState
     hold: Hold
 
 

@@ -9,7 +9,7 @@ from harness.emulator.batches import Batches
 from harness.emulator.machine import Hung, Stop, Stopped
 from harness.emulator.pages import PAGE
 from harness.emulator.system import polling
-from harness.emulator.system.chip import Chip, State, Surroundings
+from harness.emulator.system.chip import State, Surroundings, System
 from harness.emulator.system.control import ResetRequested
 from harness.emulator.system.moments import Moment, Stalled
 from harness.emulator.system.rules import Register
@@ -29,7 +29,7 @@ _NEAR_RAM = 0x1_0000  # a read this close to RAM has missed a variable
 
 
 class MainThread:
-    def __init__(self, chip: Chip, batches: Batches, image: Image) -> None:
+    def __init__(self, chip: System, batches: Batches, image: Image) -> None:
         self._chip = chip
         self._batches = batches
         self._image = image
@@ -246,7 +246,7 @@ class MainThread:
         around.registers.guesses = guesses
 
 
-def described(chip: Chip) -> list[str]:
+def described(chip: System) -> list[str]:
     """What start-up has guessed, as text that is the same in every run."""
     registers = chip.around.registers
     return [

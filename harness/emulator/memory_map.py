@@ -13,7 +13,7 @@ from harness.isa.cores import Core
 from harness.isa.instruction_set import InstructionSet
 from harness.isa.sets import instruction_set_of
 
-Region = tuple[int, int]  # start and end
+Extent = tuple[int, int]  # start and end
 
 MAX_MEMORY_BYTES = 256 << 20
 SPARE_STACK_BYTES = 128 << 10  # for an image that does not say where its stack is
@@ -36,8 +36,8 @@ class Pico(enum.Enum):
 @dataclass(frozen=True)
 class MemoryMap:
     isa: InstructionSet
-    flash: list[Region]
-    ram: list[Region]
+    flash: list[Extent]
+    ram: list[Extent]
     stack_top: int
     harness_base: int  # unused addresses for the harness: the return address, then a spare stack, then buffers
     pico: Pico | None = None
@@ -104,7 +104,7 @@ def pico_of(image: Image) -> Pico | None:
     return Pico.RP2040 if first.name == ".boot2" or image.address_of("__boot2_start__") else None
 
 
-def _given(regions: Any, name: str, needed: list[Region]) -> list[Region]:
+def _given(regions: Any, name: str, needed: list[Extent]) -> list[Extent]:
     def valid(region: Any) -> bool:
         pair = isinstance(region, tuple | list) and len(region) == 2
         whole = pair and all(isinstance(number, numbers.Integral) for number in region)
@@ -122,13 +122,13 @@ def _given(regions: Any, name: str, needed: list[Region]) -> list[Region]:
     return spans
 
 
-def _rounded(spans: Iterable[Region]) -> list[Region]:
+def _rounded(spans: Iterable[Extent]) -> list[Extent]:
     """Chips have memory in whole KiB. A page belongs to one region, so those that share a page are joined."""
     return _merged(((start & -1024, end + -end % 1024) for start, end in spans), PAGE)
 
 
-def _merged(spans: Iterable[Region], page: int = 1) -> list[Region]:
-    merged: list[Region] = []
+def _merged(spans: Iterable[Extent], page: int = 1) -> list[Extent]:
+    merged: list[Extent] = []
     for start, end in sorted(spans):
         if merged and (start <= merged[-1][1] or start // page == (merged[-1][1] - 1) // page):
             merged[-1] = (merged[-1][0], max(end, merged[-1][1]))

@@ -10,8 +10,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from harness.firmware.image import Image
-from harness.native import Hook, Record, address_of, at, call, compiled
-from harness.profile import Stack
+from harness.native import Hook, NativeRecord, address_of, at, call, compiled
+from harness.target.profile import CallStack
 
 if TYPE_CHECKING:
     from harness.emulator.code import Code, KnownEdge
@@ -20,7 +20,7 @@ _DEEPEST = 64  # frames of a stack
 _NEW_TALLY = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)
 
 
-class _Tally(Record):
+class _Tally(NativeRecord):
     used: int
     stack: int  # by its number
     what: int  # the slot of an edge, or the complement of an instruction's address
@@ -29,7 +29,7 @@ class _Tally(Record):
     cycles: int
 
 
-class _Profile(Record):
+class _Profile(NativeRecord):
     stack: int
     cycles: int  # the meter at the last note
     tallies: int  # open-addressed hash table
@@ -77,8 +77,8 @@ class Profiler:
         self._image = image
         self._code = code
         self._fail = fail
-        self._numbers: dict[Stack, int] = {(): 0}
-        self._stacks: list[Stack] = [()]
+        self._numbers: dict[CallStack, int] = {(): 0}
+        self._stacks: list[CallStack] = [()]
         self._names: dict[int, str] = {}
         self._used = 0
         self._callback = _NEW_TALLY(self._add)
@@ -87,9 +87,9 @@ class Profiler:
         self._grow(1 << 12)
         self.address = address_of(self._record)
 
-    def samples(self) -> Counter[tuple[Stack, int]]:
+    def samples(self) -> Counter[tuple[CallStack, int]]:
         """The cycles of each instruction, under each stack."""
-        samples: Counter[tuple[Stack, int]] = Counter()
+        samples: Counter[tuple[CallStack, int]] = Counter()
 
         def add(stack: int, address: int, cycles: int) -> None:
             if cycles:
@@ -126,7 +126,7 @@ class Profiler:
             self._fail(error)
         return 0
 
-    def _entered(self, stack: Stack, edge: "KnownEdge") -> Stack:
+    def _entered(self, stack: CallStack, edge: "KnownEdge") -> CallStack:
         """The start of a function is a call, also as a tail call. Anywhere else in a caller is a return."""
         if not edge.block.instructions:
             return ()
@@ -160,5 +160,5 @@ class Profiler:
         self._table[slot & self._record.mask] = tally
 
 
-def _ending_in(stack: Stack, name: str) -> Stack:
+def _ending_in(stack: CallStack, name: str) -> CallStack:
     return stack[: len(stack) - stack[::-1].index(name)] if name in stack else (*stack, name)

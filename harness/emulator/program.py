@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from harness.calling.plan import VALUE_OFFSET, Argument, Plan, Role, linked
-from harness.calling.slots import Word
+from harness.calling.slots import Location
 from harness.calling.values import Array
 from harness.emulator import registers as r
 from harness.emulator.memory import Buffer, Memory
 from harness.emulator.pages import PageKind
-from harness.emulator.rows import MOVE_BYTES, Move, Source
+from harness.emulator.rows import MOVE_BYTES, Move, MoveOrigin
 from harness.errors import HarnessError
 from harness.native import address_of
 
@@ -48,7 +48,7 @@ class _Moves:
         self._register_file = register_file
         self._entry_sp = entry_sp
 
-    def home(self, word: Word) -> int:
+    def home(self, word: Location) -> int:
         """The host address of a register, or of a word on the stack."""
         if isinstance(word, str):
             return self._register_file + 4 * self._memory.layout.isa.registers[word]
@@ -57,22 +57,22 @@ class _Moves:
 
     def from_host(self, home: int, data: bytes | Array) -> Move:
         self.held.append(np.frombuffer(bytes(data), np.uint8))
-        return Move(home, Source.HOST, address_of(self.held[-1]), len(data))
+        return Move(home, MoveOrigin.HOST, address_of(self.held[-1]), len(data))
 
-    def set_word(self, word: Word, value: int) -> None:
+    def set_word(self, word: Location, value: int) -> None:
         group = self.fixed if isinstance(word, str) else self.varying
         group.append(self.from_host(self.home(word), value.to_bytes(4, "little")))
 
     def zero(self, home: int, size: int) -> None:
         self.varying.append(
-            self.from_host(home, bytes(size)) if size <= _FEW_BYTES else Move(home, Source.ZEROS, 0, size)
+            self.from_host(home, bytes(size)) if size <= _FEW_BYTES else Move(home, MoveOrigin.ZEROS, 0, size)
         )
 
     def transfer(self, argument: Argument, home: int) -> None:
         if argument.form.role is Role.INPUT:
-            self.varying.append(Move(home, Source.ROW, argument.offset, argument.form.nbytes))
+            self.varying.append(Move(home, MoveOrigin.ROW, argument.offset, argument.form.nbytes))
         elif argument.form.role is Role.OUTPUT:
-            self.after.append(Move(home, Source.RESULT, argument.offset, argument.form.nbytes))
+            self.after.append(Move(home, MoveOrigin.RESULT, argument.offset, argument.form.nbytes))
 
     def laid_out(self) -> tuple[int, ...]:
         groups = [[move for move in group if move.size] for group in (self.fixed, self.varying, self.after)]
@@ -120,7 +120,7 @@ def make_program(
             if argument.form.by_pointer:
                 moves.set_word(word, addresses[argument])
             elif argument.form.role is Role.INPUT:
-                moves.varying.append(Move(moves.home(word), Source.ROW, offset, 4))
+                moves.varying.append(Move(moves.home(word), MoveOrigin.ROW, offset, 4))
             else:
                 moves.set_word(word, int.from_bytes(constants[offset : offset + 4], "little"))
     names = {place: name for name, place in isa.registers.items()}
@@ -152,7 +152,7 @@ def make_program(
         else:
             raise HarnessError(f"{form.name} ({form.nbytes:,} bytes at {at:#010x}) is not in RAM; correct at=")
     for number, word in enumerate(plan.value_words):
-        moves.after.append(Move(moves.home(word), Source.RESULT, VALUE_OFFSET + 4 * number, 4))
+        moves.after.append(Move(moves.home(word), MoveOrigin.RESULT, VALUE_OFFSET + 4 * number, 4))
 
     kept = np.zeros(r.COUNT, np.uint32)
     if predicts:

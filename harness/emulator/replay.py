@@ -13,23 +13,23 @@ from harness.emulator import hold
 from harness.emulator.batches import Batches
 from harness.emulator.core_view import CoreView
 from harness.emulator.machine import Held, Hung, Step, Stop, Stopped
-from harness.emulator.system.chip import Chip, State
+from harness.emulator.system.chip import State, System
 from harness.emulator.system.feeds import Feed
 from harness.firmware.image import Image
-from harness.gdb.packets import Point, PointKind, Refused
-from harness.gdb.server import Edge, Halt, Register, Signal
+from harness.gdb.packets import PointKind, Refused, StopPoint
+from harness.gdb.server import Edge, Halt, RegisterDescription, Signal
 from harness.native import address_of
-from harness.target import as_text
+from harness.text import as_text
 
 _SLICE = 1_000_000  # instructions between two looks for Ctrl-C
 _MEANINGS = {PointKind.WRITE: hold.WRITES, PointKind.READ: hold.READS, PointKind.ACCESS: hold.READS | hold.WRITES}
 
 
 @dataclass(frozen=True, eq=False)
-class Run:
+class RepeatableRows:
     """All that is needed to repeat rows that an emulator has run, even after it has been closed."""
 
-    chip: Chip
+    chip: System
     batches: Batches
     image: Image
     plan: Plan
@@ -39,11 +39,11 @@ class Run:
     stream: bool
 
 
-recorder: Callable[[Run], None] | None = None  # if set, it hears of every run before that starts
+recorder: Callable[[RepeatableRows], None] | None = None  # if set, it hears of every run before that starts
 
 
 @contextlib.contextmanager
-def replaying(run: Run, row: int) -> Iterator["Replay"]:
+def replaying(run: RepeatableRows, row: int) -> Iterator["Replay"]:
     """Hold a run at the first instruction of one row. Afterwards the emulator is as it was."""
     chip, cpu = run.chip, run.chip.cpu
     present = chip.save()
@@ -72,19 +72,19 @@ class Replay(CoreView):
 
     goes_backwards = True
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: RepeatableRows) -> None:
         super().__init__(run.chip)
         self._run = run
         self._hold = self.cpu.machine.hold
         self._program = run.batches.program(run.plan, run.constants, run.start.surroundings)
         self._repeats = not run.start.surroundings.calls_python
-        self._points: list[Point] = []
+        self._points: list[StopPoint] = []
         self._edits: list[tuple[int, Callable[[], None]]] = []  # what the user has changed, and at which clock
         self._printed = 0  # bytes of the firmware's output
         self._ending: Halt | None = None  # how the run has ended, once it has
         self._fault_site: int | None = None
         self._restart()
-        entry = Point(PointKind.HARDWARE, run.plan.function.address, 2)
+        entry = StopPoint(PointKind.HARDWARE, run.plan.function.address, 2)
         while self.cpu.batch.row < len(run.rows) - 1 and not self._ending:
             self._advance(self._clock + 1)
             self._advance(self._clock + _SLICE, [entry])
@@ -97,16 +97,16 @@ class Replay(CoreView):
     def pc(self) -> int:
         return super().pc if self._fault_site is None else self._fault_site
 
-    def insert(self, point: Point) -> None:
+    def insert(self, point: StopPoint) -> None:
         self._points.append(point)
 
-    def remove(self, point: Point) -> None:
+    def remove(self, point: StopPoint) -> None:
         self._points.remove(point)
 
     def write(self, address: int, data: bytes) -> None:
         self._edit(partial(super().write, address, data))
 
-    def write_register(self, register: Register, data: bytes) -> None:
+    def write_register(self, register: RegisterDescription, data: bytes) -> None:
         if data != self.read_register(register):
             self._edit(partial(super().write_register, register, data))
 
@@ -180,7 +180,7 @@ class Replay(CoreView):
         self._go_to(self._hold.hit_clock - self._first_clock + point.watches_data)
         return Halt(watched=point if point.watches_data else None)
 
-    def _go_to(self, clock: int, noted: Sequence[Point] = ()) -> Point | None:
+    def _go_to(self, clock: int, noted: Sequence[StopPoint] = ()) -> StopPoint | None:
         """Run from the start to a clock, and give the last of the points that was met. Later edits are forgotten."""
         self._edits = [(when, edit) for when, edit in self._edits if when <= clock]
         self._restart()
@@ -213,7 +213,7 @@ class Replay(CoreView):
         self._is_past_the_fault = False
         self._advance(0)
 
-    def _advance(self, until: int, points: Sequence[Point] = (), passes: bool = False) -> Point | None:
+    def _advance(self, until: int, points: Sequence[StopPoint] = (), passes: bool = False) -> StopPoint | None:
         """Run to a clock or the end, or unless `passes`, to one of the points. Gives the last that it has met."""
         if self._ending:
             return None

@@ -8,7 +8,7 @@ import numpy as np
 from harness.emulator import meter, pages
 from harness.emulator import registers as r
 from harness.emulator.machine import Machine, Stop, halt
-from harness.native import Record, at, compiled, copy
+from harness.native import NativeRecord, at, compiled, copy
 from harness.timing import fetch_memo, predictor
 
 _BYTES_PER_CYCLE = 32  # copying takes time too, and Ctrl-C waits for the next pause
@@ -16,7 +16,7 @@ _CYCLES_PER_ROW = 100
 _RESULT = np.dtype([("cycles", "i8"), ("instructions", "i8"), ("stack", "i4"), ("new_branches", "i4")], align=True)
 
 
-class Source(enum.IntEnum):
+class MoveOrigin(enum.IntEnum):
     """What a move's `offset` counts from."""
 
     HOST = 0  # it is a host address
@@ -25,7 +25,7 @@ class Source(enum.IntEnum):
     ZEROS = enum.auto()
 
 
-class Move(Record):
+class Move(NativeRecord):
     """A copy into a register, the stack or a buffer, or out of one."""
 
     home: int  # host address
@@ -40,9 +40,13 @@ MOVE_BYTES = ctypes.sizeof(Move)
 @compiled
 def _other_end(machine: Machine, move: Move) -> int:
     batch = machine.batch
-    if move.source == Source.ROW:
+    if move.source == MoveOrigin.ROW:
         return batch.inputs + batch.row * batch.input_bytes + move.offset
-    return batch.results + batch.row * batch.result_bytes + move.offset if move.source == Source.RESULT else move.offset
+    return (
+        batch.results + batch.row * batch.result_bytes + move.offset
+        if move.source == MoveOrigin.RESULT
+        else move.offset
+    )
 
 
 @compiled
@@ -64,10 +68,10 @@ def _copy(destination: int, source: int, size: int) -> None:
 def _make_moves(machine: Machine, start: int, end: int) -> None:
     while start != end:
         move = at(start, Move)
-        if move.source == Source.ZEROS:
+        if move.source == MoveOrigin.ZEROS:
             for index in range(move.size):
                 at(move.home, np.uint8)[index] = 0
-        elif move.source == Source.RESULT:
+        elif move.source == MoveOrigin.RESULT:
             _copy(_other_end(machine, move), move.home, move.size)
         else:
             _copy(move.home, _other_end(machine, move), move.size)

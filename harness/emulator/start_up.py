@@ -3,14 +3,14 @@
 import re
 
 from harness.emulator import registers as r
-from harness.emulator.system.chip import Chip
+from harness.emulator.system.chip import System
 from harness.firmware.image import Image
 
 _CPACR = 0xE000_ED88
 _LEFT_AS_FOUND = re.compile(r"no_?init|uninit|heap", re.IGNORECASE)  # in the name of a section without contents
 
 
-def power_on(chip: Chip, image: Image) -> None:
+def power_on(chip: System, image: Image) -> None:
     """RAM holds noise, as a chip's does. Only the free stack is zero: checks dirty that themselves, and say so."""
     cpu = chip.cpu
     top = cpu.memory.layout.stack_top
@@ -21,13 +21,13 @@ def power_on(chip: Chip, image: Image) -> None:
     reset_core(chip)
 
 
-def reset_core(chip: Chip) -> None:
+def reset_core(chip: System) -> None:
     cpu = chip.cpu
     cpu.registers[cpu.isa.sp] = cpu.memory.layout.stack_top
     cpu.registers[cpu.isa.link] = chip.main_end | cpu.isa.code_bit
 
 
-def skip_start_up_code(chip: Chip, image: Image) -> None:
+def skip_start_up_code(chip: System, image: Image) -> None:
     """Do what compiled code expects of start-up code, but for running constructors."""
     cpu = chip.cpu
     for section in image.sections:

@@ -7,7 +7,7 @@ import numpy as np
 
 from harness.calling.layers import Tap
 from harness.emulator.cpu import Cpu
-from harness.results import LayerResults
+from harness.target.results import LayerResults
 
 
 @contextlib.contextmanager

@@ -8,10 +8,9 @@ from typing import Any
 from harness.errors import HarnessError
 from harness.firmware.chips import TARGETS as TARGETS
 from harness.firmware.chips import chip_named, chips
+from harness.firmware.target_kinds import DEFAULT_WHERE, TargetKind, kind_at
 from harness.isa.cores import CORES, Core, core_named
 from harness.isa.memory import Flash
-
-STAND_INS = ("virtual", "qemu", "simavr")
 
 
 @dataclass(frozen=True)
@@ -44,7 +43,7 @@ class Platform:
     """The value of the `board` fixture: what a test's firmware is built for, and where it runs."""
 
     core: str | None = None  # None leaves it to the ELF
-    where: str = "emulator"
+    where: str = DEFAULT_WHERE
     folder: BoardFolder | None = None  # None for a bare core or a chip
     chip: str | None = None  # as the user has named it, with any clock
 
@@ -57,8 +56,8 @@ class Platform:
         return self.folder.baud if self.folder else BoardFolder.baud
 
     @property
-    def is_attached(self) -> bool:
-        return self.where not in ("emulator", *STAND_INS)
+    def kind(self) -> TargetKind:
+        return kind_at(self.where)
 
     def __str__(self) -> str:
         return f"{self.name}@{self.where}" if self.name else self.where
@@ -70,16 +69,16 @@ def platform_named(text: "str | Platform", base: Path | None = None) -> Platform
         return text
     name, _, where = str(text).partition("@")
     if name.lower().startswith("cortex-") or name.lower() in CORES:
-        return Platform(core_named(name).name, where or "emulator")
+        return Platform(core_named(name).name, where or DEFAULT_WHERE)
     own = (base or Path()) / name
     if not (own / "board.toml").is_file() and (on_chip := chip_named(name)):
-        return Platform(on_chip.name, where or "emulator", chip=name.lower())
+        return Platform(on_chip.name, where or DEFAULT_WHERE, chip=name.lower())
     path = TARGETS / name if Path(name).name == name and (TARGETS / name / "board.toml").is_file() else own
     if not name or not (path / "board.toml").is_file():
         known = [*CORES, *chips(), *sorted(file.parent.name for file in TARGETS.glob("*/board.toml"))]
         raise HarnessError(f"{name!r} is no chip, and no core, board or board folder; choose one of {', '.join(known)}")
     folder = _read_folder(path.resolve())
-    return Platform(folder.core, where or "emulator", folder)
+    return Platform(folder.core, where or DEFAULT_WHERE, folder)
 
 
 def core_at(board: "str | Platform") -> Core:

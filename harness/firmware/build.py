@@ -122,7 +122,7 @@ def _recipe(
     platform: Platform, files: list[Path], flags: list[str], compiler: PathLike | None, script: PathLike | None
 ) -> _Recipe:
     folder, core = platform.folder, platform.core or DEFAULT_CORE
-    if folder is None and platform.where != "emulator":
+    if folder is None and platform.kind.has_line:
         raise HarnessError(f"{platform} is a bare core, which has no serial port to build for; name a board instead")
     is_avr = core.startswith("atmega")
     extensions = "" if is_avr else core_named(core).extensions

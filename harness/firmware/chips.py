@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from harness.errors import HarnessError
 from harness.isa.cores import Core, core_named
-from harness.isa.memory import Chip, Field, Flash, Region
+from harness.isa.memory import Chip, Flash, Region, RegisterField
 
 if TYPE_CHECKING:
     from harness.firmware.image import Image
@@ -37,7 +37,7 @@ def chips() -> dict[str, Chip]:
             flash=Flash(**table.pop("flash")),
             flash_regions=tuple(Region(**region) for region in table.pop("flash_regions")),
             ram_regions=tuple(Region(**region) for region in table.pop("ram_regions")),
-            fields=tuple(Field(**field) for field in table.pop("fields", ())),
+            fields=tuple(RegisterField(**field) for field in table.pop("fields", ())),
             marks=tuple(table.pop("marks")),
             unconfirmed=tuple(table.pop("unconfirmed")),
             **table,

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import capstone
 from elftools.dwarf.dwarf_expr import DWARFExprParser
 
-from harness.firmware.types import CType, Kind
+from harness.firmware.types import CType, TypeKind
 from harness.firmware.units import Language, holder, language_of, name_of, own, producer_of
 
 # The values of DW_AT_calling_convention that we implement.
@@ -32,7 +32,7 @@ class Parameter(NamedTuple):
     entry: Any  # its DWARF entry in this copy of the function, or None
 
 
-class Subject(NamedTuple):
+class Callee(NamedTuple):
     """A function whose convention is in question."""
 
     entry: Any
@@ -43,12 +43,12 @@ class Subject(NamedTuple):
     parameters: Sequence[Parameter]
 
 
-def obstacle(function: Subject) -> str | None:
+def obstacle(function: Callee) -> str | None:
     """Why the function cannot be called by its signature, and what to do. The words follow its name."""
     unit = (holder(function.entry, "DW_AT_name") or function.entry).cu
     language = language_of(unit)
     is_gcc_or_clang = re.match("GNU |.*clang", producer_of(unit))  # Keil and IAR mark no function as prototyped
-    takes_float = any(p.type.kind is Kind.NUMBER and p.type.float_bytes == 4 for p in function.parameters)
+    takes_float = any(p.type.kind is TypeKind.NUMBER and p.type.float_bytes == 4 for p in function.parameters)
     if language is Language.C and is_gcc_or_clang and takes_float and not holder(function.entry, "DW_AT_prototyped"):
         return "has no prototype, so it may take its float as a double; define it with the types in the parentheses"
     if language is Language.RUST and (unclear := _unclear_rust_value(function)):
@@ -66,20 +66,20 @@ def obstacle(function: Subject) -> str | None:
     return None
 
 
-def passed_types(function: Subject) -> list[CType]:
+def passed_types(function: Callee) -> list[CType]:
     """The parameters' types. A struct is marked as packed if the function takes it at an odd word."""
     types = [parameter.type for parameter in function.parameters]
     if not function.abi.startswith("aapcs"):
         return types
     hard_float = function.abi == "aapcs-vfp"
     returns = function.returns
-    in_memory = returns.kind is Kind.STRUCT and returns.size > 4 and not (hard_float and _is_floats(returns))
+    in_memory = returns.kind is TypeKind.STRUCT and returns.size > 4 and not (hard_float and _is_floats(returns))
     register = int(in_memory)  # the next core register; the result's address takes the first
     for index, parameter in enumerate(function.parameters):
         ctype = parameter.type
         if hard_float and _is_floats(ctype):
             continue
-        if ctype.kind is Kind.STRUCT and ctype.size and ctype.alignment == 8:
+        if ctype.kind is TypeKind.STRUCT and ctype.size and ctype.alignment == 8:
             skipped = f"r{register}" if register in (1, 3) else None  # an aligned struct would leave this unused
             if _starts_at_odd_word(function, parameter) or (skipped and skipped in _read_on_entry(function)):
                 types[index] = ctype = replace(ctype, packed=True)
@@ -89,7 +89,7 @@ def passed_types(function: Subject) -> list[CType]:
     return types
 
 
-def _starts_at_odd_word(function: Subject, parameter: Parameter) -> bool:
+def _starts_at_odd_word(function: Callee, parameter: Parameter) -> bool:
     operations = _location_on_entry(function, parameter)
     if [op.op_name for op in operations] == ["DW_OP_fbreg"]:  # GCC counts from the caller's aligned stack pointer
         from_caller = own(function.entry, "DW_AT_frame_base") == [0x9C]  # DW_OP_call_frame_cfa
@@ -105,7 +105,7 @@ def _is_floats(ctype: CType) -> bool:
     return 0 < ctype.size <= 4 * ctype.float_bytes
 
 
-def _has_other_float_convention(function: Subject, convention: int) -> bool:
+def _has_other_float_convention(function: Callee, convention: int) -> bool:
     first = next((parameter for parameter in function.parameters if _is_floats(parameter.type)), None)
     if first is None and not _is_floats(function.returns):
         return False
@@ -125,7 +125,7 @@ def _has_other_float_convention(function: Subject, convention: int) -> bool:
             core_words = sum(
                 -(-p.type.size // 4) + p.type.size // 8 for p in function.parameters if not _is_floats(p.type)
             )
-            spare = _CORE_ARGUMENTS[core_words + (function.returns.kind is Kind.STRUCT) :]
+            spare = _CORE_ARGUMENTS[core_words + (function.returns.kind is TypeKind.STRUCT) :]
             if hard_float and (levels[-1:] in ([], ["0"]) or read.intersection(spare)):
                 return True
     if not _is_floats(function.returns):
@@ -134,23 +134,27 @@ def _has_other_float_convention(function: Subject, convention: int) -> bool:
     return any(unused & other and not written & expected for written, unused in _writes_before_returns(function))
 
 
-def _unclear_rust_value(function: Subject) -> str | None:
+def _unclear_rust_value(function: Callee) -> str | None:
     """DWARF does not say whether a Rust function is extern "C". That matters only for what is not a scalar."""
     result = _scalars(function.returns)
-    if any(scalar.kind is Kind.OTHER for scalar in result):
+    if any(scalar.kind is TypeKind.OTHER for scalar in result):
         return f"returns {function.returns.name}"
     is_one_word = len(result) == 1 and function.returns.size <= 4
     in_memory = len(result) > 2 and function.returns.size > 8 and not _is_floats(function.returns)
-    if function.returns.kind in (Kind.STRUCT, Kind.ARRAY) and not (is_one_word or in_memory):
+    if function.returns.kind in (TypeKind.STRUCT, TypeKind.ARRAY) and not (is_one_word or in_memory):
         return f"returns {function.returns.name}"
     is_exported = not name_of(function.entry, "DW_AT_linkage_name")  # by #[no_mangle]
     for parameter in function.parameters:
         ctype = parameter.type
         scalars = _scalars(ctype)
-        if any(scalar.kind is Kind.OTHER for scalar in scalars):
+        if any(scalar.kind is TypeKind.OTHER for scalar in scalars):
             return f"takes {parameter.name}"
         alike = len({scalar.float_bytes for scalar in scalars}) == 1
-        if alike and (len(scalars) == 1 or [scalar.size for scalar in scalars] == [4, 4]) and ctype.kind != Kind.ARRAY:
+        if (
+            alike
+            and (len(scalars) == 1 or [scalar.size for scalar in scalars] == [4, 4])
+            and ctype.kind != TypeKind.ARRAY
+        ):
             continue  # both conventions agree on these, which include slices
         operations = _location_on_entry(function, parameter)
         names = [op.op_name for op in operations]
@@ -169,14 +173,14 @@ def _unclear_rust_value(function: Subject) -> str | None:
 
 def _scalars(ctype: CType) -> list[CType]:
     """The first few numbers and pointers in a type."""
-    if ctype.kind is Kind.STRUCT:
+    if ctype.kind is TypeKind.STRUCT:
         return [scalar for field in ctype.fields.values() for scalar in _scalars(field.type)]
-    if ctype.kind is Kind.ARRAY:
+    if ctype.kind is TypeKind.ARRAY:
         return _scalars(ctype.target) * min(ctype.count or 0, 3)
     return [ctype]
 
 
-def _location_on_entry(function: Subject, parameter: Parameter) -> list[Any]:
+def _location_on_entry(function: Callee, parameter: Parameter) -> list[Any]:
     """The DWARF operations that say where a parameter is at the function's first instruction, if any do."""
     attribute = parameter.entry.attributes.get("DW_AT_location") if parameter.entry else None
     if attribute is None:
@@ -227,7 +231,7 @@ def _decoder() -> Any:
     return decoder
 
 
-def _steps(function: Subject) -> Iterator[_Step]:
+def _steps(function: Callee) -> Iterator[_Step]:
     for instruction in _decoder().disasm(function.code, function.address):
         reads, writes = ({instruction.reg_name(number) for number in numbers} for numbers in instruction.regs_access())
         mnemonic = instruction.mnemonic.partition(".")[0]
@@ -236,7 +240,7 @@ def _steps(function: Subject) -> Iterator[_Step]:
         yield _Step(mnemonic, reads, writes, is_jump, is_return)
 
 
-def _read_on_entry(function: Subject) -> set[str]:
+def _read_on_entry(function: Callee) -> set[str]:
     """The registers whose incoming values are used before the first jump. A push may be mere padding."""
     read: set[str] = set()
     written: set[str] = set()
@@ -249,7 +253,7 @@ def _read_on_entry(function: Subject) -> set[str]:
     return read
 
 
-def _writes_before_returns(function: Subject) -> Iterator[tuple[set[str], set[str]]]:
+def _writes_before_returns(function: Callee) -> Iterator[tuple[set[str], set[str]]]:
     """For the straight code before each return: what it writes, and which of those values can only be the result."""
     written: set[str] = set()
     unused: set[str] = set()

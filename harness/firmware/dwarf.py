@@ -11,7 +11,7 @@ from elftools.dwarf.dwarf_expr import DWARFExprParser
 from harness.errors import HarnessError
 from harness.firmware import conventions
 from harness.firmware.symbols import Symbol
-from harness.firmware.types import CType, Kind, number, read_type
+from harness.firmware.types import CType, TypeKind, number, read_type
 from harness.firmware.units import (
     Language,
     Units,
@@ -74,7 +74,7 @@ class DebugInfo:
             if entry is None or _is_assembly(entry.cu):
                 return Signature(WORD, None) if any(map(_is_assembly, self._units.covering(symbol.address))) else None
             parameters = self._parameters(entry)
-            function = conventions.Subject(entry, symbol.address, code, abi, self._type(entry), parameters)
+            function = conventions.Callee(entry, symbol.address, code, abi, self._type(entry), parameters)
             types = [parameter.type for parameter in parameters]
             # A compiler may change a function's arguments only if it sees every call.
             may_be_changed = symbol.file and _lost_a_pointer(function) and not is_pointed_at()
@@ -228,9 +228,9 @@ def _is_changed(function: Any) -> bool:
     return any("DW_AT_const_value" in copy.attributes for copy in _parameters(function))
 
 
-def _lost_a_pointer(function: conventions.Subject) -> bool:
+def _lost_a_pointer(function: conventions.Callee) -> bool:
     """Clang and rustc may pass the fields that a function reads in place of a pointer, and leave no other mark."""
-    pointers = [parameter.entry for parameter in function.parameters if parameter.type.kind is Kind.POINTER]
+    pointers = [parameter.entry for parameter in function.parameters if parameter.type.kind is TypeKind.POINTER]
     is_lost = any(entry is None or "DW_AT_location" not in entry.attributes for entry in pointers)
     return is_lost and "clang" in producer_of(function.entry.cu)
 

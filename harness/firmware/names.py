@@ -9,7 +9,7 @@ from harness.errors import HarnessError
 from harness.firmware.dwarf import DebugInfo, Definition, Variable
 from harness.firmware.lines import is_file
 from harness.firmware.symbols import Symbol, last_word, matching, split_file
-from harness.firmware.types import CType, Kind
+from harness.firmware.types import CType, TypeKind
 from harness.firmware.units import Language
 
 _MOST_CHOICES = 8
@@ -40,7 +40,10 @@ class Names:
             known = self.described(symbol)
             if known and known.type.size not in (0, symbol.size):
                 raise HarnessError(f"the compiler has split or shrunk the variable {text!r}; make it non-static")
-            self._variables[text] = symbol, known.type if known else CType("of unknown type", Kind.OTHER, symbol.size)
+            self._variables[text] = (
+                symbol,
+                known.type if known else CType("of unknown type", TypeKind.OTHER, symbol.size),
+            )
         return self._variables[text]
 
     def unique(self, symbol: Symbol) -> str:

@@ -8,12 +8,12 @@ import numpy as np
 
 from harness.errors import HarnessError
 
-Piece = tuple[int, bytes]  # a load address and what lies there
+Segment = tuple[int, bytes]  # a load address and what lies there
 
 
 def further_bytes(
-    path: Path, contents: bytes, elf: Path, stored: list[Piece], name_at: Callable[[int], str]
-) -> list[Piece]:
+    path: Path, contents: bytes, elf: Path, stored: list[Segment], name_at: Callable[[int], str]
+) -> list[Segment]:
     """What the release holds beyond the ELF, such as a bootloader or a checksum. All else must be equal."""
     release = bincopy.BinFile()
     if path.suffix.lower() == ".bin":

@@ -22,7 +22,7 @@ _MOST_DECLARATION_LINES = 1000
 _BY_REFERENCE = 4  # DW_CC_pass_by_reference
 
 
-class Kind(enum.Enum):
+class TypeKind(enum.Enum):
     VOID = enum.auto()
     NUMBER = enum.auto()
     POINTER = enum.auto()
@@ -51,7 +51,7 @@ class Field:
 @dataclass(frozen=True, eq=False)
 class CType:
     name: str
-    kind: Kind
+    kind: TypeKind
     size: int = 0
     dtype: np.dtype[Any] | None = None  # of a number or a pointer
     const: bool = False
@@ -71,10 +71,10 @@ class CType:
     @cached_property
     def element(self) -> np.dtype[Any] | None:
         """The numbers in or behind this type, however many dimensions they have. Plain char stands for any bytes."""
-        inner = self.target if self.kind in (Kind.POINTER, Kind.ARRAY) else self
-        while inner.kind is Kind.ARRAY:
+        inner = self.target if self.kind in (TypeKind.POINTER, TypeKind.ARRAY) else self
+        while inner.kind is TypeKind.ARRAY:
             inner = inner.target
-        return inner.dtype if inner.kind is Kind.NUMBER and inner.bare_name != "char" else None
+        return inner.dtype if inner.kind is TypeKind.NUMBER and inner.bare_name != "char" else None
 
     @cached_property
     def bare_name(self) -> str:
@@ -86,13 +86,13 @@ class CType:
 
     @cached_property
     def enumerators(self) -> dict[str, int]:
-        children = self.entry.iter_children() if self.entry and self.kind is Kind.NUMBER else ()
+        children = self.entry.iter_children() if self.entry and self.kind is TypeKind.NUMBER else ()
         return {name_of(c): own(c, "DW_AT_const_value") for c in children if c.tag == "DW_TAG_enumerator"}
 
     @cached_property
     def complete(self) -> "CType":
         """A struct that its unit only declares is looked for in the others."""
-        if self.kind is not Kind.STRUCT or not own(self.entry, "DW_AT_declaration"):
+        if self.kind is not TypeKind.STRUCT or not own(self.entry, "DW_AT_declaration"):
             return self
         assert self.units is not None
         with reading(self.units.path):
@@ -122,15 +122,15 @@ class CType:
                 first += 8 * (own(member, "DW_AT_byte_size") or ctype.size) - from_top - bits
             if name := name_of(member):
                 found.append(Field(name, ctype, first, bits, own(member, "DW_AT_alignment") or 0))
-            elif ctype.kind is Kind.STRUCT:
+            elif ctype.kind is TypeKind.STRUCT:
                 found += [replace(inner, first_bit=first + inner.first_bit) for inner in ctype.fields.values()]
         return {field.name: field for field in found}
 
     @cached_property
     def alignment(self) -> int:
         """DWARF does not mark a packed struct. Mostly its layout gives it away."""
-        if self.kind is not Kind.STRUCT:
-            return self.target.alignment if self.kind is Kind.ARRAY else self.size or 1
+        if self.kind is not TypeKind.STRUCT:
+            return self.target.alignment if self.kind is TypeKind.ARRAY else self.size or 1
         wanted = [(field, field.alignment or field.type.alignment) for field in self.fields.values()]
         most = max((alignment for _, alignment in wanted), default=1)
         packed = self.size % most or any(field.offset % alignment for field, alignment in wanted if not field.bits)
@@ -165,25 +165,29 @@ class CType:
     @cached_property
     def float_bytes(self) -> int:
         """4 if it is made of floats alone, 8 if of doubles alone, and otherwise 0."""
-        if self.kind is Kind.STRUCT:
+        if self.kind is TypeKind.STRUCT:
             sizes = {field.type.float_bytes for field in self.fields.values()}
             filled = {offset for f in self.fields.values() for offset in range(f.offset, f.offset + f.type.size, 4)}
             return sizes.pop() if len(sizes) == 1 and 4 * len(filled) == self.size else 0
-        if self.kind is Kind.ARRAY:
+        if self.kind is TypeKind.ARRAY:
             return self.target.float_bytes
         return self.size if self.dtype is not None and self.dtype.kind == "f" else 0
 
     @cached_property
     def is_plain(self) -> bool:
         """Whether it can be passed by value as its bytes. C++ passes by reference what has to be constructed."""
-        if self.kind is not Kind.STRUCT:
-            return self.target.is_plain if self.kind is Kind.ARRAY else self.kind in (Kind.NUMBER, Kind.POINTER)
+        if self.kind is not TypeKind.STRUCT:
+            return (
+                self.target.is_plain
+                if self.kind is TypeKind.ARRAY
+                else self.kind in (TypeKind.NUMBER, TypeKind.POINTER)
+            )
         if (convention := own(self.complete.entry, "DW_AT_calling_convention")) is not None:
             return bool(convention != _BY_REFERENCE)
         parts = [field.type for field in self.fields.values()] + [base for base, _ in self.bases]
         virtual = any(name.startswith("_vptr") for name in self.fields)
         special = any(map(self._copies_or_destroys, self._members("DW_TAG_subprogram")))
-        return not (virtual or special) and all(part.is_plain or part.kind is Kind.OTHER for part in parts)
+        return not (virtual or special) and all(part.is_plain or part.kind is TypeKind.OTHER for part in parts)
 
     def _copies_or_destroys(self, method: Any) -> bool:
         name, own_name = name_of(method), self.bare_name.partition("<")[0]
@@ -203,11 +207,11 @@ class CType:
             return read_type(entry, self.units)
 
 
-VOID = CType("void", Kind.VOID)
+VOID = CType("void", TypeKind.VOID)
 
 
 def number(dtype: np.dtype[Any], name: str = "") -> CType:
-    return CType(name or str(dtype), Kind.NUMBER, dtype.itemsize, dtype)
+    return CType(name or str(dtype), TypeKind.NUMBER, dtype.itemsize, dtype)
 
 
 def read_type(entry: Any, units: Units) -> CType:
@@ -217,26 +221,28 @@ def read_type(entry: Any, units: Units) -> CType:
         entry = type_of(entry)
     if entry is None:
         return replace(VOID, const=True) if const else VOID
-    found = CType(name, Kind.OTHER, own(entry, "DW_AT_byte_size") or 0, const=const, entry=entry, units=units)
+    found = CType(name, TypeKind.OTHER, own(entry, "DW_AT_byte_size") or 0, const=const, entry=entry, units=units)
     if entry.tag in _POINTERS:
         size = found.size or entry.cu["address_size"]
-        return replace(found, kind=Kind.POINTER, size=size, dtype=np.dtype(f"u{size}"))
+        return replace(found, kind=TypeKind.POINTER, size=size, dtype=np.dtype(f"u{size}"))
     if entry.tag in _RECORDS:
         is_rust = language_of(entry.cu) is Language.RUST
         if is_rust and any(child.tag == "DW_TAG_variant_part" for child in entry.iter_children()):
             return found  # an enum with data, which would pass for a struct with no fields
-        return replace(found, kind=Kind.STRUCT)
+        return replace(found, kind=TypeKind.STRUCT)
     if entry.tag == "DW_TAG_array_type":
         array = read_type(type_of(entry), units)
         for count in reversed(_counts(entry)):
             size, const = array.size * (count or 0), const or array.const
-            array = replace(found, kind=Kind.ARRAY, size=size, const=const, count=count, item=array)
+            array = replace(found, kind=TypeKind.ARRAY, size=size, const=const, count=count, item=array)
         return array
     if entry.tag == "DW_TAG_enumeration_type" and "DW_AT_encoding" not in entry.attributes:
         below = read_type(type_of(entry), units).dtype
-        return replace(found, kind=Kind.NUMBER, dtype=np.dtype(f"{'i' if below is None else below.kind}{found.size}"))
+        return replace(
+            found, kind=TypeKind.NUMBER, dtype=np.dtype(f"{'i' if below is None else below.kind}{found.size}")
+        )
     if (letter := _NUMBERS.get(own(entry, "DW_AT_encoding"))) and 0 < found.size <= 8:
-        return replace(found, kind=Kind.NUMBER, dtype=np.dtype(f"{letter}{found.size}"))
+        return replace(found, kind=TypeKind.NUMBER, dtype=np.dtype(f"{letter}{found.size}"))
     return found
 
 

@@ -18,7 +18,7 @@ from harness.errors import HarnessError
 _FEW_UNITS = 20
 _INDEX_HEADER = struct.Struct("<IHIBB")  # length, version, unit, and the bytes of an address and of a segment
 
-Span = tuple[int, int]  # start and end
+CodeRange = tuple[int, int]  # start and end
 
 
 class Language(enum.Enum):
@@ -55,7 +55,7 @@ class Units:
         self._elf = elf
         self.path = path
         self._code_at_zero = code_at_zero
-        self._unit_spans: dict[int, list[Span]] = {}
+        self._unit_spans: dict[int, list[CodeRange]] = {}
         self._declared: dict[int, list[Any]] = {}
 
     @cached_property
@@ -106,7 +106,7 @@ class Units:
             self._declared[unit.cu_offset] = list(walk(unit.get_top_DIE()))
         return self._declared[unit.cu_offset]
 
-    def spans(self, entry: Any) -> list[Span]:
+    def spans(self, entry: Any) -> list[CodeRange]:
         """Where the linked code of a unit, function or inlined call lies."""
         found, low = [], own(entry, "DW_AT_low_pc")
         if "DW_AT_ranges" in entry.attributes:
@@ -123,9 +123,9 @@ class Units:
         return [(start & ~1, end) for start, end in found if self.is_linked(start) and end > start]
 
     @cached_property
-    def _index(self) -> dict[int, list[Span]]:
+    def _index(self) -> dict[int, list[CodeRange]]:
         """The code of each unit that `.debug_aranges` lists. pyelftools cannot read IAR's, which has no padding."""
-        index: dict[int, list[Span]] = {}
+        index: dict[int, list[CodeRange]] = {}
         data = self._bytes(self.dwarf.debug_aranges_sec)
         offset = 0
         while offset + _INDEX_HEADER.size <= len(data):

@@ -10,19 +10,19 @@ from harness.calling.packing import innermost
 from harness.errors import HarnessError
 from harness.firmware.dwarf import Signature
 from harness.firmware.image import Image
-from harness.firmware.types import CType, Kind
-from harness.target import Target
+from harness.firmware.types import CType, TypeKind
+from harness.target.target import Target
 
 
 def without_addresses(value: Any, ctype: CType | None) -> Any:
     """A value of a C type, or a batch of them, with each pointer replaced by whether it points anywhere."""
     if ctype is None:
         return value
-    if innermost(ctype)[0].kind is Kind.POINTER and isinstance(value, int | np.integer | np.ndarray):
+    if innermost(ctype)[0].kind is TypeKind.POINTER and isinstance(value, int | np.integer | np.ndarray):
         return value != 0
-    if ctype.kind is Kind.ARRAY and isinstance(value, list):
+    if ctype.kind is TypeKind.ARRAY and isinstance(value, list):
         return [without_addresses(item, ctype.target) for item in value]
-    if ctype.kind is Kind.STRUCT and isinstance(value, dict):
+    if ctype.kind is TypeKind.STRUCT and isinstance(value, dict):
         types = {name: field.type for name, field in ctype.complete.fields.items()}
         return {name: without_addresses(inner, types.get(name)) for name, inner in value.items()}
     return value
@@ -30,7 +30,7 @@ def without_addresses(value: Any, ctype: CType | None) -> Any:
 
 def passed_without_addresses(value: Any, parameter: CType | None) -> Any:
     """The same for an argument or an Output. Unless it is a number, what is passed for a pointer lies behind it."""
-    if parameter is not None and parameter.kind is Kind.POINTER and not isinstance(value, int | np.integer):
+    if parameter is not None and parameter.kind is TypeKind.POINTER and not isinstance(value, int | np.integer):
         return without_addresses(value, parameter.target)
     return without_addresses(value, parameter)
 

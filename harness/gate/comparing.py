@@ -17,7 +17,7 @@ _ACCEPT = "to accept this, save the baseline again"
 _REMEASURE = "run these tests on the old image with --mcu-save-baseline"
 
 
-class Status(enum.Enum):
+class Severity(enum.Enum):
     """What a finding means for the release. The gravest comes first."""
 
     WORSE = "worse"
@@ -31,7 +31,7 @@ class Finding(NamedTuple):
     """One difference between a run and its baseline."""
 
     key: Key | None  # None is the whole run
-    status: Status
+    status: Severity
     what: str
     before: float | None = None
     after: float | None = None
@@ -69,23 +69,23 @@ class Comparison:
     def obstacle(self) -> Finding | None:
         """Why the two cannot be compared, if they cannot."""
         if self._new.problem:
-            return self._finding(Status.WORSE, self._new.problem)
+            return self._finding(Severity.WORSE, self._new.problem)
         facts = list(changed_facts(self._old, self._new))
         reason = "; ".join(facts) or self._other_rows()
         if not reason:
             return None
         if self._new.by_test and self._same_image and not facts:
             advice = "the image is the same, but another would fail; seed the test's data, and save the baseline again"
-            return self._finding(Status.NOTE, f"not comparable: {reason}; {advice}")
-        return self._finding(Status.WORSE, f"not comparable: {reason}; to compare, {_REMEASURE}; {_ACCEPT}")
+            return self._finding(Severity.NOTE, f"not comparable: {reason}; {advice}")
+        return self._finding(Severity.WORSE, f"not comparable: {reason}; to compare, {_REMEASURE}; {_ACCEPT}")
 
     def findings(self) -> Iterator[Finding]:
         if self._new.failure:  # which the test may have caught, or be marked to expect
-            yield self._finding(Status.WORSE, f"it no longer passes: {self._new.failure}")
+            yield self._finding(Severity.WORSE, f"it no longer passes: {self._new.failure}")
         if not self._is_timed_alike:
             versions = f"from version {self._old.timing_version} to {self._new.timing_version}"
             yield self._finding(
-                Status.NOTE if self._same_image else Status.WORSE,
+                Severity.NOTE if self._same_image else Severity.WORSE,
                 f"cycles were not compared, as the core's timing version went {versions}; {_REMEASURE}",
             )
         yield from self._outputs()
@@ -121,12 +121,12 @@ class Comparison:
             if not where:
                 continue
             if limit == Outputs.IDENTICAL:
-                yield self._finding(Status.WORSE, f"{what} {where}")
+                yield self._finding(Severity.WORSE, f"{what} {where}")
             elif limit == Outputs.SCORED and is_unscored and not self._same_image:
                 reason = "no reference says whether that is better or worse"
-                yield self._finding(Status.WORSE, f"{what} {where}; {reason}; {_ACCEPT}")
+                yield self._finding(Severity.WORSE, f"{what} {where}; {reason}; {_ACCEPT}")
             else:
-                yield self._finding(Status.ALLOWED, f"{what} {where}")
+                yield self._finding(Severity.ALLOWED, f"{what} {where}")
 
     def _decisions(self, count: Finding | None) -> Iterator[Finding]:
         """Decisions may move if fewer are then wrong. `count` is the finding on their number, if that changed."""
@@ -139,7 +139,7 @@ class Comparison:
             for _, after in self._sets.values():
                 wrong = after.figures.get(CHANGED_DECISIONS.name, {}).get(WHOLE, 0)
                 allowed &= wrong <= allowance(limit, after.rows)
-        yield self._finding(Status.ALLOWED if allowed else Status.WORSE, f"the decision changed {where}")
+        yield self._finding(Severity.ALLOWED if allowed else Severity.WORSE, f"the decision changed {where}")
 
     def _where_changed(self, digest: str, field: str | None) -> str | None:
         """Says on which inputs a digest, or the field of a case that goes with it, has changed."""
@@ -158,7 +158,7 @@ class Comparison:
 
     def _figures(self) -> dict[tuple[str, str], Finding]:
         """The gravest finding on each part of each metric. Among equals, that over the most telling set."""
-        order = [Status.WORSE, Status.ALLOWED, Status.BETTER]
+        order = [Severity.WORSE, Severity.ALLOWED, Severity.BETTER]
         found: dict[tuple[str, str], Finding] = {}
         for name in sorted(self._sets, key=lambda name: (self._is_luck(name), name is RowSet.RECORDED)):
             for metric, parts in self._sets[name][0].figures.items():
@@ -176,7 +176,7 @@ class Comparison:
         before = old.figures[metric.name][part]
         after = new.figures.get(metric.name, {}).get(part)
         if after is None:
-            return self._finding(Status.WORSE, f"it no longer measures the {what}; restore that, or {_ACCEPT}")
+            return self._finding(Severity.WORSE, f"it no longer measures the {what}; restore that, or {_ACCEPT}")
         if metric.depends is Depends.TIMING and not self._is_timed_alike:
             return None
 
@@ -192,8 +192,8 @@ class Comparison:
 
         limit = in_force(metric.limit, self._new.limits)
         allowed = loss <= allowance(limit, old.rows if metric.total is Total.COUNT else before) + noise
-        status = Status.BETTER if loss < 0 else Status.ALLOWED if allowed else Status.WORSE
-        if is_luck and on_old_image is None and status is Status.WORSE:
+        status = Severity.BETTER if loss < 0 else Severity.ALLOWED if allowed else Severity.WORSE
+        if is_luck and on_old_image is None and status is Severity.WORSE:
             found = f"the search found a {what} of {_number(after)}, and the baseline's one of {_number(before)}"
             reason = self._new.no_old_image or "the baseline's image was not tried on that input"
             return self._finding(status, f"undecided: {found}; that may be luck, but {reason}; {_ACCEPT}")
@@ -214,7 +214,7 @@ class Comparison:
             return noise + _ROUNDING * max(min(1 + before, 1e3), new.magnitude * is_known)
         return noise
 
-    def _finding(self, status: Status, what: str) -> Finding:
+    def _finding(self, status: Severity, what: str) -> Finding:
         return Finding(self._new.key, status, what)
 
 

@@ -8,9 +8,9 @@ from msgspec import Struct
 from harness.calling.values import Array
 from harness.errors import CheckFailed
 from harness.gate.sampling import lowest
-from harness.listening import Scores
-from harness.results import Margin
-from harness.target import Model
+from harness.target.listening import Scores
+from harness.target.model import Model
+from harness.target.results import Margin
 
 _MOST_DRAWN = 1 << 18  # values of one failing input
 _MOST_POINTS = 1000

@@ -9,13 +9,15 @@ import numpy as np
 
 from harness import timing
 from harness.firmware.image import Image
+from harness.firmware.target_kinds import TARGET_KINDS
 from harness.gate.record import Build, Entry, Key, encode
-from harness.listening import Check, Source
-from harness.target import Device, Model, Target
+from harness.target.device import Device
+from harness.target.listening import Check, Source
+from harness.target.model import Model
+from harness.target.target import Target
 
 STAND_INS = "set of stubs and register rules"
 GUESSES = "set of start-up guesses"
-_SIMULATORS = ("emulator", "virtual", "qemu", "simavr")
 
 
 def blank_entry(key: Key, device: Device, model: Model | None = None, check: Check | None = None) -> Entry:
@@ -55,7 +57,7 @@ def build_of(image: Image) -> Build:
 
 def _of_device(device: Device) -> dict[str, Any]:
     where = device.name.partition("@")[2]
-    facts: dict[str, Any] = {"unit": device.unit, "place": where if where in _SIMULATORS else "board"}
+    facts: dict[str, Any] = {"unit": device.unit, "place": where if where in TARGET_KINDS else "board"}
     if isinstance(device, Target):
         facts["core"] = device.core
         if device.modelled and device.modelled.is_modelled:

@@ -15,13 +15,14 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 import harness
-from harness import listening
 from harness.errors import HarnessError
-from harness.firmware.types import Kind
+from harness.firmware.types import TypeKind
 from harness.gate.addresses import signature_of
-from harness.listening import Action, Batch, Check, Step
-from harness.results import Results
-from harness.target import Model, Target
+from harness.target import listening
+from harness.target.listening import Action, Batch, Check, TargetUse
+from harness.target.model import Model
+from harness.target.results import Results
+from harness.target.target import Target
 
 _MOST_BYTES = 64 << 20  # of the steps since a target was opened or reset
 _BYTES_PER_STEP = 500
@@ -32,7 +33,7 @@ class _Link:
     """A step, with all that came before it."""
 
     earlier: "_Link | None"
-    step: Step | None  # None once there have been too many to keep
+    step: TargetUse | None  # None once there have been too many to keep
     nbytes: int
     pointer: int | None = None  # that the step returned
 
@@ -44,7 +45,7 @@ class Histories:
         self._links: WeakKeyDictionary[object, _Link | None] = WeakKeyDictionary()
         self._reset_points: WeakKeyDictionary[Target, _Link | None] = WeakKeyDictionary()
 
-    def take(self, target: Target, step: Step, is_nested: bool) -> Any:
+    def take(self, target: Target, step: TargetUse, is_nested: bool) -> Any:
         """Take a step and remember it. One that is nested in another is repeated by repeating that."""
         if step.action in (Action.MARK, Action.RESET):
             return self._mark_or_reset(target, step)
@@ -65,7 +66,7 @@ class Histories:
             raise
         if step.action is Action.CALL:
             signature = signature_of(target.image, step.arguments[0])
-            link.pointer = result.value if signature and signature.returns.kind is Kind.POINTER else None
+            link.pointer = result.value if signature and signature.returns.kind is TypeKind.POINTER else None
         return result
 
     def forget(self, target: Target) -> None:
@@ -95,7 +96,7 @@ class Histories:
         ):
             yield _repeat(steps, other)
 
-    def _mark_or_reset(self, target: Target, step: Step) -> Any:
+    def _mark_or_reset(self, target: Target, step: TargetUse) -> Any:
         result = step.take(target)
         if step.action is Action.MARK:
             self._links[result] = self._links.get(target)
@@ -107,7 +108,7 @@ class Histories:
         return result
 
 
-def _after(earlier: _Link | None, step: Step) -> _Link:
+def _after(earlier: _Link | None, step: TargetUse) -> _Link:
     values = [*step.arguments, *step.named.values()]
     nbytes = (earlier.nbytes if earlier else 0) + _BYTES_PER_STEP + sum(map(_size, values))
     if nbytes > _MOST_BYTES:
@@ -115,7 +116,7 @@ def _after(earlier: _Link | None, step: Step) -> _Link:
     return _Link(earlier, _with_values(step, _frozen), nbytes)
 
 
-def _repeat(steps: list[tuple[Step, int | None]], target: Target) -> Any:
+def _repeat(steps: list[tuple[TargetUse, int | None]], target: Target) -> Any:
     """Gives what the last step gave. A pointer that one step returned and a later one passes is the new target's."""
     moved: dict[int, int] = {}
     result: Any = None
@@ -129,7 +130,7 @@ def _repeat(steps: list[tuple[Step, int | None]], target: Target) -> Any:
     return result
 
 
-def _with_values(step: Step, convert: Any) -> Step:
+def _with_values(step: TargetUse, convert: Any) -> TargetUse:
     named = {name: convert(value) for name, value in step.named.items()}
     return step._replace(arguments=tuple(map(convert, step.arguments)), named=named)
 
@@ -150,7 +151,7 @@ class _Redirect:
     own: Target
     other: Target
 
-    def step(self, target: Target, step: Step) -> Any:
+    def step(self, target: Target, step: TargetUse) -> Any:
         return step.take(self.other if target is self.own else target)
 
     def ran(self, model: Model, batch: Batch, results: Results, stream: bool) -> None:

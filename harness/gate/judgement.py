@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from harness.gate.comparing import Comparison, Finding, Status
+from harness.gate.comparing import Comparison, Finding, Severity
 from harness.gate.record import Build, Entry, Key, Record, RowSet
 
 _MOST_FUNCTIONS = 8  # of each unit
@@ -30,7 +30,7 @@ class Judgement:
 
     @property
     def failures(self) -> list[Finding]:
-        return [finding for finding in self.findings if finding.status is Status.WORSE]
+        return [finding for finding in self.findings if finding.status is Severity.WORSE]
 
     @property
     def headline(self) -> str:
@@ -40,7 +40,7 @@ class Judgement:
 
 
 def judge(baseline: Record, results: Record) -> Judgement:
-    judgement = Judgement([Finding(None, Status.WORSE, problem) for problem in results.problems])
+    judgement = Judgement([Finding(None, Severity.WORSE, problem) for problem in results.problems])
     now = {entry.key: entry for entry in results.entries}
     left_out = set(results.left_out)
     fresh = now.keys() - {entry.key for entry in baseline.entries}
@@ -52,27 +52,27 @@ def judge(baseline: Record, results: Record) -> Judgement:
         new = now.get(old.key)
         if new is None and (target := moved.get(_on_any_target(old.key))):
             text = f"not comparable: it was recorded on {old.target}, and ran on {target}; save a baseline there"
-            judgement.findings.append(Finding(old.key, Status.WORSE, text))
+            judgement.findings.append(Finding(old.key, Severity.WORSE, text))
         elif new is None and old.key in left_out:
             judgement.left_out += 1
         elif new is None:
             text = "it did not run, or did not pass; if it is gone, save the baseline again"
-            judgement.findings.append(Finding(old.key, Status.WORSE, text))
+            judgement.findings.append(Finding(old.key, Severity.WORSE, text))
         else:
             old_build = baseline.images.get(old.image or "")
             new_build = results.images.get(new.image or "")
             comparison = Comparison(old, new, is_same_image(old_build, new_build))
             obstacle = comparison.obstacle()
             judgement.findings += [obstacle] if obstacle else comparison.findings()
-            judgement.compared += not (obstacle and obstacle.status is Status.WORSE)
+            judgement.compared += not (obstacle and obstacle.status is Severity.WORSE)
             if old_build and new_build and not obstacle:
                 changes += _function_changes(old, new, old_build, new_build)
-    judgement.findings += [Finding(key, Status.NEW, "it has no baseline") for key in sorted(fresh)]
+    judgement.findings += [Finding(key, Severity.NEW, "it has no baseline") for key in sorted(fresh)]
     if any(entry.from_format_1 for entry in baseline.entries):
         text = "the baseline has entries of format 1, which lack the heap, scales and most totals; save it again"
-        judgement.findings.append(Finding(None, Status.NOTE, text))
+        judgement.findings.append(Finding(None, Severity.NOTE, text))
     if not judgement.compared and not judgement.failures:
-        judgement.findings.append(Finding(None, Status.WORSE, "nothing was measured that the baseline holds"))
+        judgement.findings.append(Finding(None, Severity.WORSE, "nothing was measured that the baseline holds"))
     judgement.functions = _largest(changes)
     return judgement
 

@@ -18,15 +18,16 @@ from harness.gate.facts import image_of
 from harness.gate.metrics import Rows
 from harness.gate.record import Case, Totals, decode, encode
 from harness.gate.totals import Adder
-from harness.listening import Batch, Check, Scores
-from harness.results import Results
-from harness.target import Model
+from harness.target.capability import Capability
+from harness.target.listening import Batch, Check, Scores
+from harness.target.model import Model
+from harness.target.results import Results
 
 _JITTER_RUNS = 3
 _SWEEP_BYTES = 1 << 20  # of one batch
 
 
-class Replay(NamedTuple):
+class Remeasurement(NamedTuple):
     """What running an entry's cases shows."""
 
     cases: list[Case]
@@ -46,7 +47,7 @@ class Subject:
 
     @property
     def is_emulated(self) -> bool:
-        return "emulator" in self.model.target.has
+        return Capability.EXACT_REPEATS in self.model.target.has
 
     def add(self, adder: Adder, batch: Batch, results: Results, scores: Scores, labels: Array | None = None) -> None:
         image = image_of(self.model.target)
@@ -84,7 +85,7 @@ class Subject:
         except (ValueError, OverflowError) as error:
             raise HarnessError(f"the baseline is damaged ({error}); restore it") from None
 
-    def replay(self, inputs: Sequence[Batch]) -> Replay:
+    def replay(self, inputs: Sequence[Batch]) -> Remeasurement:
         """Run cases: with a profile in the emulator, and several times on a board, to see how its counts vary."""
         batches = inputs if self.stream or not inputs else [tuple(map(np.concatenate, zip(*inputs, strict=True)))]
         with self.model.target.profile() if self.is_emulated else contextlib.nullcontext() as profile:
@@ -100,7 +101,7 @@ class Subject:
             self.add(adder, batch, results, scores)
             parts = [slice(None)] if self.stream else [slice(row, row + 1) for row in range(len(inputs))]
             cases += [_case(batch, results, scores, counts.min(0), rows) for rows in parts]
-        return Replay(cases, adder.totals(), jitter, dict(sorted(profile.functions.items())) if profile else {})
+        return Remeasurement(cases, adder.totals(), jitter, dict(sorted(profile.functions.items())) if profile else {})
 
     def _run(self, batch: Batch) -> Results:
         return self.model.stream(*batch) if self.stream else self.model.run(*batch)

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from harness.calling.values import Array
 from harness.firmware.image import Image
-from harness.listening import Scores
-from harness.results import Results
-from harness.target import Model
+from harness.target.listening import Scores
+from harness.target.model import Model
+from harness.target.results import Results
 
 # A metric may have parts, such as the outputs of a model, which are compared each on its own.
 WHOLE = ""  # the only part of most metrics

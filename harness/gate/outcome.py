@@ -8,7 +8,7 @@ from typing import NamedTuple
 from harness.errors import HarnessError
 from harness.files import lock_for, write_whole
 from harness.gate import ratchet, storage, summary
-from harness.gate.comparing import Finding, Status
+from harness.gate.comparing import Finding, Severity
 from harness.gate.judgement import Judgement, counted, is_same_image, judge
 from harness.gate.record import VERSION, Entry, Key, Record
 from harness.gate.recorder import Parcel
@@ -76,7 +76,7 @@ class Outcome:
         troubles = self.problems + (said_by_pytest or troubles)
         results = self._results(troubles)
         judgement = None
-        findings = [Finding(None, Status.WORSE, problem) for problem in self.problems]
+        findings = [Finding(None, Severity.WORSE, problem) for problem in self.problems]
         if files.baseline:
             judgement = judge(self._baseline, results) if self._baseline else Judgement(list(findings))
             self.lines += summary.as_table(judgement)
@@ -95,7 +95,7 @@ class Outcome:
                 self._save(files.save_baseline)
         except HarnessError as error:
             self.lines.append(f"FAILED: {error}")
-            findings.append(Finding(None, Status.WORSE, str(error)))
+            findings.append(Finding(None, Severity.WORSE, str(error)))
         return findings
 
     def _load(self, path: Path | None) -> Record | None:

@@ -14,9 +14,10 @@ from harness.gate.facts import blank_entry
 from harness.gate.metrics import Rows
 from harness.gate.record import Case, Entry, Key, RowSet, encode
 from harness.gate.totals import Adder
-from harness.listening import Step
-from harness.results import Call, Results
-from harness.target import Target
+from harness.target.capability import Capability
+from harness.target.listening import TargetUse
+from harness.target.results import Call, Results
+from harness.target.target import Target
 
 _MOST_CASES = 8
 _MOST_CASE_LETTERS = 200
@@ -29,7 +30,7 @@ class PlainUse:
     def __init__(self, key: Key, target: Target) -> None:
         self._entry = blank_entry(key, target)
         self._image = target.image
-        self._is_emulated = "emulator" in target.has
+        self._is_emulated = Capability.EXACT_REPEATS in target.has
         self._rows = 0
         self._hashes = {"inputs": hashlib.sha256(), "outputs": hashlib.sha256()}
         self._cases: list[Case] = []
@@ -37,7 +38,7 @@ class PlainUse:
         self._costs: list[tuple[int, int]] = []  # cycles and stack of the calls that the adder has yet to get
         self._heap_bytes: int | None = None
 
-    def called(self, step: Step, call: Call) -> None:
+    def called(self, step: TargetUse, call: Call) -> None:
         function, *arguments = step.arguments
         signature = signature_of(self._image, function)
         parameters = dict((signature and signature.parameters) or ())
@@ -62,7 +63,7 @@ class PlainUse:
         if len(self._costs) == _CALLS_PER_BATCH:
             self._add_costs()
 
-    def read(self, target: Target, step: Step, value: Any) -> None:
+    def read(self, target: Target, step: TargetUse, value: Any) -> None:
         given = dict(zip(("at", "shape", "dtype"), step.arguments, strict=False)) | dict(step.named)
         at = given["at"] if isinstance(given["at"], str) else "an address"
         if given.get("shape") is None and given.get("dtype") is None:

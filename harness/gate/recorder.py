@@ -17,9 +17,11 @@ from harness.gate.history import Histories
 from harness.gate.plain import PlainUse
 from harness.gate.record import Build, Entry, Key
 from harness.gate.watch import Brief, Measurement, Watch
-from harness.listening import Action, Batch, Check, Scores, Step
-from harness.results import Results
-from harness.target import Device, Model, Target
+from harness.target.device import Device
+from harness.target.listening import Action, Batch, Check, Scores, TargetUse
+from harness.target.model import Model
+from harness.target.results import Results
+from harness.target.target import Target
 
 
 class Parcel(Struct):
@@ -110,7 +112,7 @@ class Recorder:
             entry = replace(found.entry, test=self._test.test, target=self._test.target, check=check)
             self._parcel.measurements.append(Measurement(entry, entry, entry))
 
-    def step(self, target: Target, step: Step) -> Any:
+    def step(self, target: Target, step: TargetUse) -> Any:
         is_nested = self._depth > 0
         self._depth += 1
         try:

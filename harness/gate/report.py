@@ -16,7 +16,7 @@ from harness.gate.metrics import ARENA, LAYER_CYCLES, STACK, WORST_CYCLES, WORST
 from harness.gate.record import Build, Entry, Key, RowSet
 from harness.gate.summary import tables
 from harness.gate.watch import Measurement
-from harness.results import Margin
+from harness.target.results import Margin
 
 _MOST_FUNCTIONS = 10
 

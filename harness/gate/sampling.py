@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from harness.calling.values import Array
-from harness.listening import Batch
+from harness.target.listening import Batch
 
 _STREAM_BYTES = 16 << 10  # a longer one is cut
 _GOLDEN = np.uint64(0x9E37_79B9_7F4A_7C15)
@@ -21,7 +21,7 @@ def lowest(values: Array, count: int) -> Array:
     return np.arange(len(values)) if len(values) <= count else np.argpartition(values, count)[:count]
 
 
-class Sample:
+class CaseSample:
     """Keeps up to `most_cases` cases, each a row or a stream, and gives as many as fit into `most_bytes`."""
 
     def __init__(self, stream: bool, most_cases: int, most_bytes: int) -> None:

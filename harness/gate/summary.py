@@ -2,27 +2,27 @@
 
 import re
 
-from harness.gate.comparing import Status
+from harness.gate.comparing import Severity
 from harness.gate.judgement import Judgement
 from harness.gate.table import aligned
-from harness.target import as_text
+from harness.text import as_text
 
-Rows = list[tuple[str, ...]]
+TableRows = list[tuple[str, ...]]
 
 
-def tables(judgement: Judgement) -> list[Rows]:
+def tables(judgement: Judgement) -> list[TableRows]:
     """The findings, worst first, and the functions that changed most. Each starts with its headings."""
     alike: dict[tuple[bool, tuple[str, ...]], list[str]] = {}  # an image's size is found by every check of it
     for finding in judgement.findings:
         row = (finding.status.value, finding.what, *finding.figures, finding.limit)
         alike.setdefault((finding.of_image, row), []).append(str(finding.key or "the run"))
-    findings: Rows = [("verdict", "check", "what", "baseline", "now", "change", "limit")]
+    findings: TableRows = [("verdict", "check", "what", "baseline", "now", "change", "limit")]
     for (of_image, (status, *rest)), keys in alike.items():
         shared = of_image and len(keys) > 1
         findings += [(status, key, *rest) for key in ([f"{keys[0]}, and {len(keys) - 1} more"] if shared else keys)]
-    order = [status.value for status in Status]
+    order = [status.value for status in Severity]
     findings[1:] = sorted(findings[1:], key=lambda row: (order.index(row[0]), row[1]))
-    functions: Rows = [("function", "unit", "baseline", "now", "change")]
+    functions: TableRows = [("function", "unit", "baseline", "now", "change")]
     functions += [
         (c.name, c.unit, f"{c.before:,}", f"{c.after:,}", f"{c.after - c.before:+,}") for c in judgement.functions
     ]

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from harness.profile import Coverage, add_coverage, write_lcov
-from harness.results import Tally
-from harness.target import Target
+from harness.target.capability import Capability
+from harness.target.profile import Coverage, add_coverage, write_lcov
+from harness.target.results import Tally
+from harness.target.target import Target
 
 _HEADINGS = (
     "model",
@@ -61,7 +62,13 @@ class Table:
         image = target.image
         named = []
         for function, tally in target.tallies.items():
-            facts = image.flash_bytes, image.ram_bytes, target.cycle_source, target.unit, "emulator" not in target.has
+            facts = (
+                image.flash_bytes,
+                image.ram_bytes,
+                target.cycle_source,
+                target.unit,
+                Capability.STACK_PER_ROW not in target.has,
+            )
             self._add(_Subject(image.name, function, target.name, image.sha256, *facts), tally)
             figures = {"inputs": tally.inputs_tried}
             figures |= {f"max_{target.unit}": max(tally.histogram, default=0)} if target.unit else {}

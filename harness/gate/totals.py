@@ -12,7 +12,7 @@ import numpy as np
 from harness.calling.values import Array
 from harness.gate.metrics import METRICS, Metric, Rows, Total
 from harness.gate.record import Figures, Totals
-from harness.listening import Batch
+from harness.target.listening import Batch
 
 _HISTOGRAM_BINS = 32
 

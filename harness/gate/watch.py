@@ -17,15 +17,16 @@ from harness.gate import format1
 from harness.gate.details import Details, Sketch
 from harness.gate.facts import blank_entry, changed_facts, image_of
 from harness.gate.history import Histories
-from harness.gate.measuring import Replay, Subject
+from harness.gate.measuring import Remeasurement, Subject
 from harness.gate.metrics import ANY_OUTPUT, METRICS, Depends, Total
 from harness.gate.record import Build, Entry, Figures, Key, RowSet, Totals
-from harness.gate.sampling import Sample, ranks_of
+from harness.gate.sampling import CaseSample, ranks_of
 from harness.gate.storage import image_path
 from harness.gate.totals import Adder
-from harness.listening import Batch, Check, Scores, Source
-from harness.results import Results
-from harness.target import Model
+from harness.target.capability import Capability
+from harness.target.listening import Batch, Check, Scores, Source
+from harness.target.model import Model
+from harness.target.results import Results
 
 _CASES_SECONDS = 0.5  # nominal, like the next
 _FIXED_SECONDS = 0.5
@@ -82,10 +83,12 @@ class Watch:
         names = self._old.output_names if self._old and keeps_names else model.output_names
         self._subject = Subject(model, check, stream, names)
         self._tried = Adder(stream)
-        self._sample = Sample(stream, *_SAMPLES[self._source])
+        self._sample = CaseSample(stream, *_SAMPLES[self._source])
         self._sketch = Sketch() if brief.reporting else None
         # For the headroom in the report.
-        self._extremes = ExtremeRows(model) if brief.reporting and check and "emulator" in model.target.has else None
+        self._extremes = (
+            ExtremeRows(model) if brief.reporting and check and Capability.TRACES in model.target.has else None
+        )
         self._fixed: dict[int, Totals] = {}  # by the number of draws
 
     def counted(self, batch: Batch, results: Results, scores: Scores) -> None:
@@ -223,7 +226,7 @@ class Watch:
         return costs.per_cycle * max(entry.histogram)[0] + (costs.per_byte + 1e-8) * nbytes
 
 
-def _with_cases(entry: Entry, replay: Replay) -> Entry:
+def _with_cases(entry: Entry, replay: Remeasurement) -> Entry:
     return replace(
         entry, cases=replay.cases, jitter_cycles=replay.jitter_cycles, function_cycles=replay.function_cycles
     )

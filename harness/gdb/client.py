@@ -5,7 +5,7 @@ import time
 from typing import NamedTuple
 from xml.parsers import expat
 
-from harness.gdb.packets import Channel, Disconnected, Point, Refused
+from harness.gdb.packets import Channel, Disconnected, Refused, StopPoint
 
 _REPLY_SECONDS = 10.0
 _DEFAULT_PACKET_BYTES = 400  # what GDB assumes of a server that names no size
@@ -77,10 +77,10 @@ class Client:
         number, nbytes = self.registers[name]
         self._order(f"P{number:x}={value.to_bytes(nbytes, 'little').hex()}")
 
-    def insert(self, point: Point) -> None:
+    def insert(self, point: StopPoint) -> None:
         self._order(f"Z{point.kind:d},{point.address:x},{point.size:x}")
 
-    def remove(self, point: Point) -> None:
+    def remove(self, point: StopPoint) -> None:
         self._order(f"z{point.kind:d},{point.address:x},{point.size:x}")
 
     def monitor(self, command: str) -> None:

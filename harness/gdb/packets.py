@@ -37,7 +37,7 @@ class PointKind(enum.IntEnum):
     ACCESS = 4
 
 
-class Point(NamedTuple):
+class StopPoint(NamedTuple):
     """A breakpoint or a watchpoint."""
 
     kind: PointKind

@@ -10,7 +10,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from harness.errors import HarnessError
-from harness.gdb.packets import Channel, Disconnected, Point, PointKind, Refused
+from harness.gdb.packets import Channel, Disconnected, PointKind, Refused, StopPoint
 
 LOOPBACK = "127.0.0.1"
 
@@ -38,12 +38,12 @@ class Halt(NamedTuple):
     """Why a core has halted."""
 
     signal: Signal = Signal.TRAP
-    watched: Point | None = None
+    watched: StopPoint | None = None
     edge: Edge | None = None
     text: str = ""  # for GDB to print
 
 
-class Register(NamedTuple):
+class RegisterDescription(NamedTuple):
     """One line of a target description."""
 
     name: str
@@ -57,15 +57,15 @@ class Debuggee(ABC):
     """What a server controls. Any method may raise Refused."""
 
     architecture: str
-    registers: list[Register]  # by rising number; those of the first feature make up the `g` packet
+    registers: list[RegisterDescription]  # by rising number; those of the first feature make up the `g` packet
     packet_bytes = 0x4000
     goes_backwards = False
 
     @abstractmethod
-    def read_register(self, register: Register) -> bytes: ...
+    def read_register(self, register: RegisterDescription) -> bytes: ...
 
     @abstractmethod
-    def write_register(self, register: Register, data: bytes) -> None: ...
+    def write_register(self, register: RegisterDescription, data: bytes) -> None: ...
 
     @abstractmethod
     def read(self, address: int, size: int) -> bytes: ...
@@ -74,10 +74,10 @@ class Debuggee(ABC):
     def write(self, address: int, data: bytes) -> None: ...
 
     @abstractmethod
-    def insert(self, point: Point) -> None: ...
+    def insert(self, point: StopPoint) -> None: ...
 
     @abstractmethod
-    def remove(self, point: Point) -> None: ...
+    def remove(self, point: StopPoint) -> None: ...
 
     @abstractmethod
     def resume(self, steps: bool, backwards: bool, is_interrupted: Callable[[], bool]) -> Halt:
@@ -164,7 +164,7 @@ class _Server:
                 debuggee.write(address, _sized(bytes.fromhex(value), size))
             case "Z" | "z":
                 kind, address, size = _numbers(rest)
-                (debuggee.insert if letter == "Z" else debuggee.remove)(Point(PointKind(kind), address, size))
+                (debuggee.insert if letter == "Z" else debuggee.remove)(StopPoint(PointKind(kind), address, size))
             case _:
                 return self._query(request)
         return "OK"

@@ -17,7 +17,7 @@ _HOLDS = (0xF0F0, 0xCCCC, 0xFF00, 0xAAAA, 0x0C0C, 0xAA55, 0x0A05, 0xFFFF)
 ALWAYS = _HOLDS[-1]
 
 
-class Register(NamedTuple):
+class RegisterOperand(NamedTuple):
     """A register as an operand. A double-precision one has the number of its lower half."""
 
     number: int
@@ -59,7 +59,7 @@ class Instruction:
     variant: str = ""  # what the name leaves open: the types of a float instruction, or RISC-V's own name
     in_it: bool = False  # it belongs to an IT block
     condition: int | None = None  # the architecture's number, 0 for EQ
-    operands: tuple[Register | int, ...] = ()  # as an assembler lists them, but for the address of an access
+    operands: tuple[RegisterOperand | int, ...] = ()  # as an assembler lists them, but for the address of an access
     results: tuple[int, ...] = ()  # registers written, but for a base that is written back
     sources: tuple[int, ...] = ()  # registers named as data, in order
     immediate: int | None = None

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from harness.isa.cores import Core
 from harness.isa.instruction import Block, Instruction
 
-Reader = Callable[[int, int], bytes]  # gives up to so many bytes of code from an address
+CodeReader = Callable[[int, int], bytes]  # gives up to so many bytes of code from an address
 
 _LONGEST_BLOCK = 512  # instructions; it bounds the work of pricing and translating one
 
@@ -16,7 +16,7 @@ class InstructionSet:
     """Registers are named here by their place in the register file: see `place`."""
 
     name: str
-    decode: Callable[[Reader, int], Iterator[Instruction]]  # from an address on, up to the first unknown encoding
+    decode: Callable[[CodeReader, int], Iterator[Instruction]]  # from an address on, up to the first unknown encoding
     refusal: Callable[[Core, Instruction], str | None]  # why that core would fault on the instruction, if it would
     ending: frozenset[str]  # the instructions that end a block although they are no branches
     unknown: str  # its word for an instruction that does not exist
@@ -33,7 +33,7 @@ class InstructionSet:
     devices: tuple[tuple[int, int], ...]  # start and size of the addresses where chips have peripherals
     own_devices: range  # among those, the core's own registers
 
-    def block_at(self, read: Reader, address: int) -> tuple[Block, bool]:
+    def block_at(self, read: CodeReader, address: int) -> tuple[Block, bool]:
         """The basic block that starts at an address, and whether it is whole and not cut by an unknown encoding.
 
         A block runs up to the first branch or ending instruction, and never ends inside an IT block. Blocks overlap

@@ -54,7 +54,7 @@ class Region:
 
 
 @dataclass(frozen=True)
-class Field:
+class RegisterField:
     """Bits of a register by which firmware sets up the flash or a cache."""
 
     setting: str  # the field of Flash that they decide
@@ -74,7 +74,7 @@ class Chip:
     flash: Flash  # with all that speeds it up turned on, and no wait states yet
     flash_regions: tuple[Region, ...]
     ram_regions: tuple[Region, ...]  # the first is where data lies unless the image says otherwise
-    fields: tuple[Field, ...] = ()
+    fields: tuple[RegisterField, ...] = ()
     flash_clock_divider: int = 1  # the latency counts cycles of a clock that is so much slower than the core's
     caches_ram: bool = False  # the data cache also stands before every RAM that has wait states
     error: float | None = None  # the model's largest on programs measured on it, as a share; None if there are none

@@ -14,7 +14,7 @@ import capstone
 
 from harness.isa.cores import Core
 from harness.isa.instruction import Access, Instruction
-from harness.isa.instruction_set import InstructionSet, Reader
+from harness.isa.instruction_set import CodeReader, InstructionSet
 from harness.isa.riscv_extensions import NAMES, decode_extension
 from harness.isa.riscv_extensions import RA as RA
 from harness.isa.riscv_extensions import SP as SP
@@ -42,7 +42,7 @@ class _Fields(NamedTuple):
     variant: str = ""
 
 
-def decode(read: Reader, address: int) -> Iterator[Instruction]:
+def decode(read: CodeReader, address: int) -> Iterator[Instruction]:
     """The instructions from an address on, up to the first unknown encoding.
 
     A sum of constants, as from `lui` and `addi`, is given as one `mov`.

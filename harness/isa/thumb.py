@@ -14,8 +14,8 @@ import capstone
 from capstone import arm
 
 from harness.isa.cores import Core
-from harness.isa.instruction import BRANCHES, LR, PC, S0, SP, Access, Instruction, Register
-from harness.isa.instruction_set import InstructionSet, Reader
+from harness.isa.instruction import BRANCHES, LR, PC, S0, SP, Access, Instruction, RegisterOperand
+from harness.isa.instruction_set import CodeReader, InstructionSet
 
 _CORE_REGISTERS = {getattr(arm, f"ARM_REG_R{n}"): n for n in range(16)}
 _REGISTERS: dict[int, tuple[int, ...]] = {
@@ -49,7 +49,7 @@ _LISTS = ("ldm", "stm", "push", "pop", "vldm", "vstm", "vpush", "vpop")
 _PIECE_BYTES = 32  # Capstone decodes all that it is given, and most blocks are short
 
 
-def decode(read: Reader, address: int) -> Iterator[Instruction]:
+def decode(read: CodeReader, address: int) -> Iterator[Instruction]:
     """The instructions from an address on, up to the first unknown encoding."""
     it_state = 0
     while True:
@@ -153,12 +153,12 @@ def _describe(raw: Any, in_it: bool) -> Instruction:
     )
 
 
-def _operand(operand: Any) -> Register | int | None:
+def _operand(operand: Any) -> RegisterOperand | int | None:
     if operand.type == arm.ARM_OP_IMM:
         return int(operand.imm)
     if operand.type != arm.ARM_OP_REG or not (numbers := _REGISTERS.get(operand.reg)):
         return None
-    return Register(numbers[0], len(numbers) == 2, _SHIFTS.get(operand.shift.type, "lsl"), operand.shift.value)
+    return RegisterOperand(numbers[0], len(numbers) == 2, _SHIFTS.get(operand.shift.type, "lsl"), operand.shift.value)
 
 
 def split_addends(instruction: Instruction) -> tuple[tuple[int, ...], tuple[int, ...]]:

@@ -14,11 +14,13 @@ from harness.calling.layers import Layer
 from harness.calling.values import Array, Input, Output
 from harness.errors import Fault, HarnessError
 from harness.firmware.symbols import Symbol
-from harness.firmware.types import CType, Kind
-from harness.listening import Action, step
+from harness.firmware.types import CType, TypeKind
 from harness.networks.graph import IDENTIFIER, Graph, graphs_at
-from harness.results import Results
-from harness.target import Model, Target
+from harness.target.capability import Capability
+from harness.target.listening import Action, step
+from harness.target.model import Model
+from harness.target.results import Results
+from harness.target.target import Target
 
 # TfLiteType, in tensorflow/lite/core/c/c_api_types.h.
 _TYPES = {
@@ -73,7 +75,7 @@ def tflite_micro(
         for address in _kernel_data(mcu, name, graphs[0], "CALL_ONCE")
     ]
     # A board cannot show layers, and each read of it is a round trip.
-    layers = _layers(mcu, name, graphs[0]) if "emulator" in mcu.has else []
+    layers = _layers(mcu, name, graphs[0]) if Capability.LAYERS in mcu.has else []
     model = _Checked(mcu, mcu.model("MicroInterpreter::Invoke", name, *tensors, state=remembered, layers=layers))
     model.tflite = _file_around(mcu, table)
     model.arena_bytes = _arena_bytes(mcu, name)
@@ -118,11 +120,11 @@ class _Checked(Model):
     def audit(self, *inputs: object, stream: bool = False) -> None:
         self._model.audit(*inputs, stream=stream)
 
-    def _start(self, executor: Executor, batches: tuple[Array, ...]) -> Any:
-        return self._model._start(executor, batches)
+    def start_rows(self, executor: Executor, batches: tuple[Array, ...]) -> Any:
+        return self._model.start_rows(executor, batches)
 
-    def _predict(self, batches: tuple[Array, ...], stream: bool, started: Any) -> Results:
-        results = self._model._predict(batches, stream, started)
+    def predict_rows(self, batches: tuple[Array, ...], stream: bool, started: Any) -> Results:
+        results = self._model.predict_rows(batches, stream, started)
         if (failed := np.flatnonzero(results.values)).size:
             cause = f"Invoke returned the error status {results.values[failed[0]]}"
             fault = Fault(f"{cause}\n  in {self.target}")
@@ -160,17 +162,19 @@ def _interpreters(mcu: Target, variables: list[Symbol]) -> dict[int, str]:
             continue
         name = symbol.source_name
         places = {name: described.type}
-        if (holder := _pointee(described.type)).kind is Kind.STRUCT and not _is_interpreter(holder):
+        if (holder := _pointee(described.type)).kind is TypeKind.STRUCT and not _is_interpreter(holder):
             with contextlib.suppress(HarnessError):  # a struct that is only declared
                 places = {f"{name}.{field.name}": field.type for field in holder.complete.fields.values()}
         for place, ctype in places.items():
             if _is_interpreter(_pointee(ctype)):
-                found.setdefault(_read_if_there(mcu, place if ctype.kind is Kind.POINTER else f"&{place}") or 0, place)
+                found.setdefault(
+                    _read_if_there(mcu, place if ctype.kind is TypeKind.POINTER else f"&{place}") or 0, place
+                )
     return found
 
 
 def _pointee(ctype: CType) -> CType:
-    return ctype.target if ctype.kind is Kind.POINTER else ctype
+    return ctype.target if ctype.kind is TypeKind.POINTER else ctype
 
 
 def _is_interpreter(ctype: CType) -> bool:
@@ -243,7 +247,7 @@ def _file_around(mcu: Target, table: int) -> bytes | None:
 def _stored(mcu: Target, address: int, size: int) -> bytes:
     """From the image if the model is there, since every read of a board is a round trip."""
     for section in mcu.image.sections:
-        is_current = not section.in_ram or "emulator" not in mcu.has
+        is_current = not section.in_ram or Capability.NO_LATENCY not in mcu.has
         if is_current and section.address <= address <= address + size <= section.address + len(section.data):
             return section.data[address - section.address : address - section.address + size]
     return bytes(mcu.read(address, size, np.uint8))

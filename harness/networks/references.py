@@ -17,7 +17,8 @@ from harness.networks.layouts import arranged, is_order_in_doubt
 from harness.networks.runtimes import ModelFile, open_runtime
 from harness.sensors.datasets import Dataset, recordings_at
 from harness.sensors.recordings import NUMPY_SUFFIXES, read_numpy
-from harness.target import Model, Target
+from harness.target.model import Model
+from harness.target.target import Target
 
 _SAME_SCALE = 1e-5  # scales that differ by a smaller share are one number, typed with fewer digits
 

@@ -12,7 +12,7 @@ from harness.errors import HarnessError
 from harness.networks.layouts import arranged, is_order_in_doubt
 from harness.networks.references import FileReference, opened
 from harness.sensors.datasets import Dataset
-from harness.target import Model
+from harness.target.model import Model
 
 _CHUNK_BYTES = 2 << 20  # of the layers' outputs in one batch
 

@@ -25,8 +25,8 @@ class Debugging:
             raise HarnessError(f"--mcu-gdb-port goes with --mcu-gdb, and is at most 65535; got {self._port}")
         if config.getoption("numprocesses", None):
             raise HarnessError("--mcu-gdb needs the terminal, which pytest-xdist's workers lack; add -n 0")
-        self._last: replay.Run | None = None  # of the running test
-        self._failures: dict[BaseException, replay.Run | None] = {}
+        self._last: replay.RepeatableRows | None = None  # of the running test
+        self._failures: dict[BaseException, replay.RepeatableRows | None] = {}
         patch = pytest.MonkeyPatch()
         config.add_cleanup(patch.undo)
         patch.setattr(replay, "recorder", self._note_run)
@@ -53,7 +53,7 @@ class Debugging:
         error = call.excinfo.value
         terminal = node.config.pluginmanager.get_plugin("terminalreporter")
         run = self._failures.get(error) if isinstance(error, CheckFailed) else self._last
-        if platform_named(board_of(node) or Platform()).where != "emulator":
+        if platform_named(board_of(node) or Platform()).kind.has_line:
             run = None  # any was only the emulator's second opinion on a board
         terminal.write_line("")
         terminal.section(f"mcu-gdb: {report.nodeid}")
@@ -78,7 +78,7 @@ class Debugging:
         except HarnessError as problem:
             terminal.write_line(f"Nothing is held: {problem}")
 
-    def _note_run(self, run: replay.Run) -> None:
+    def _note_run(self, run: replay.RepeatableRows) -> None:
         self._last = run
 
     def _note_failure(self, failure: Exception, rerun: Callable[[], object]) -> None:

@@ -13,9 +13,10 @@ from harness.firmware.boards import Platform, platform_named
 from harness.plugin.given import adapt_given, without_deadline
 from harness.plugin.options import setting
 from harness.plugin.state import NEEDS, OUTPUT, RUN
+from harness.target.capability import Capability
 
 if TYPE_CHECKING:
-    from harness.target import Target
+    from harness.target.target import Target
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
@@ -88,9 +89,9 @@ def mcu_connect(
         yield connect
     for target in targets:
         request.node.user_properties += run.table.collect(target)
-        if setting(request.config, "mcu_coverage") and "emulator" in target.has and not target.closed:
+        if setting(request.config, "mcu_coverage") and Capability.PROFILES in target.has and not target.closed:
             run.table.cover(target)
-    if hasattr(request.config, "workerinput") and platform.is_attached:
+    if hasattr(request.config, "workerinput") and platform.kind.is_attached:
         run.connections.close(boards_only=True)  # other workers may be waiting for them
 
 

@@ -12,7 +12,6 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
-from harness import listening
 from harness.errors import HarnessError
 from harness.gate import limits
 from harness.gate.comparing import Finding
@@ -24,6 +23,7 @@ from harness.plugin.given import repeat_examples
 from harness.plugin.names import board_of, name_in_baseline, target_name
 from harness.plugin.selection import Selection
 from harness.plugin.state import RUN
+from harness.target import listening
 
 _LIMITS = pytest.StashKey[dict[str, str]]()
 

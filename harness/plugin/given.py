@@ -10,7 +10,7 @@ import pytest
 from harness.checks.context import context
 
 if TYPE_CHECKING:
-    from harness.target import Target
+    from harness.target.target import Target
 
 
 def adapt_given(test: Any, targets: list["Target"], patch: pytest.MonkeyPatch) -> None:

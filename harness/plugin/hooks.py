@@ -13,7 +13,7 @@ from harness.checks.saved import SavedFailures
 from harness.errors import CheckFailed, HarnessError
 from harness.plugin.names import name_on_any_target
 from harness.plugin.options import firmware_files, folder_of, gate_files, number_of, path_of, platforms_of
-from harness.plugin.state import NEEDS, OUTPUT, RUN, Run
+from harness.plugin.state import NEEDS, OUTPUT, RUN, PytestRun
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -23,7 +23,7 @@ def pytest_configure(config: pytest.Config) -> None:
         images = firmware_files(config, platforms)
         typed = config.getoption("mcu_firmware") and not config.getoption("collectonly")
         untested = set(map(os.path.realpath, images.values() if typed else ()))
-        config.stash[RUN] = Run(platforms, images, bench, untested)
+        config.stash[RUN] = PytestRun(platforms, images, bench, untested)
         seed = number_of(config, "mcu_seed", int, 0)
         effort = number_of(config, "mcu_effort", float, 0.001)
         if files := gate_files(config):

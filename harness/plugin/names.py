@@ -33,4 +33,4 @@ def board_of(item: pytest.Item) -> Any:
 def target_name(board: Any) -> str:
     """Which port a board is on is no part of what is compared."""
     platform = platform_named(board or Platform())
-    return f"{platform.name}@bench" if platform.is_attached else str(platform)
+    return f"{platform.name}@bench" if platform.kind.is_attached else str(platform)

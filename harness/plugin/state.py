@@ -9,16 +9,17 @@ from typing import TYPE_CHECKING
 import pytest
 
 from harness.firmware.boards import Platform
+from harness.target.capability import Capability
 
 if TYPE_CHECKING:
     from harness.connections import Connections
     from harness.gate.table import Table
 
-NEEDS = ("cycles", "instructions", "emulator")  # what the marker mcu_needs takes
+NEEDS = tuple(Capability)  # what the marker mcu_needs takes
 
 
 @dataclass
-class Run:
+class PytestRun:
     """The connections and the table are made when first used, as they import NumPy."""
 
     platforms: list[Platform]
@@ -43,5 +44,5 @@ class Run:
         return name in self.__dict__
 
 
-RUN = pytest.StashKey[Run]()
+RUN = pytest.StashKey[PytestRun]()
 OUTPUT = pytest.StashKey[Callable[[], str]]()  # gives what the firmware of a test has printed

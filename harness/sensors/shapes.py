@@ -13,7 +13,7 @@ from harness.calling.values import Array
 NOTE = "sensor: "  # starts the Hypothesis note that says which shape was drawn
 
 
-class Shape(NamedTuple):
+class SignalShape(NamedTuple):
     function: Callable[..., Array]
     parameters: dict[str, tuple[float, float]]  # the range of each, from its simplest value
 
@@ -37,23 +37,25 @@ def _radius(y: Array, x: Array) -> float:
 
 # Functions of the sample number. Frequencies are cycles per sample, and `at` is a share of the length.
 SIGNALS = {
-    "silence": Shape(lambda t: 0.0 * t, {}),
-    "step": Shape(lambda t, at: 1.0 * (t >= at * (len(t) - 1)), {"at": (0, 1)}),
-    "impulse": Shape(lambda t, at: 1.0 * (t == np.rint(at * (len(t) - 1))), {"at": (0, 1)}),
-    "drift": Shape(lambda t: 2 * t / max(len(t) - 1, 1) - 1, {}),
-    "tone": Shape(_tone, {"frequency": (0, 0.5), "phase": (0, 1)}),
-    "chirp": Shape(_chirp, {"start": (0, 0.5), "end": (0, 0.5)}),
+    "silence": SignalShape(lambda t: 0.0 * t, {}),
+    "step": SignalShape(lambda t, at: 1.0 * (t >= at * (len(t) - 1)), {"at": (0, 1)}),
+    "impulse": SignalShape(lambda t, at: 1.0 * (t == np.rint(at * (len(t) - 1))), {"at": (0, 1)}),
+    "drift": SignalShape(lambda t: 2 * t / max(len(t) - 1, 1) - 1, {}),
+    "tone": SignalShape(_tone, {"frequency": (0, 0.5), "phase": (0, 1)}),
+    "chirp": SignalShape(_chirp, {"start": (0, 0.5), "end": (0, 0.5)}),
 }
 
 # Functions of each pixel's row and column. Directions are in turns, and frequencies in cycles per pixel.
 IMAGES = {
-    "flat": Shape(lambda y, x: 0.0 * x, {}),
-    "gradient": Shape(lambda y, x, turns: np.clip(_across(y, x, turns) / _radius(y, x), -1, 1), {"turns": (0, 1)}),
-    "edge": Shape(
+    "flat": SignalShape(lambda y, x: 0.0 * x, {}),
+    "gradient": SignalShape(
+        lambda y, x, turns: np.clip(_across(y, x, turns) / _radius(y, x), -1, 1), {"turns": (0, 1)}
+    ),
+    "edge": SignalShape(
         lambda y, x, turns, at: np.where(_across(y, x, turns) >= (2 * at - 1) * _radius(y, x), 1.0, -1.0),
         {"turns": (0, 1), "at": (0, 1)},
     ),
-    "stripes": Shape(
+    "stripes": SignalShape(
         lambda y, x, turns, frequency: np.where(_tone(_across(y, x, turns), frequency, 0.125) >= 0, 1.0, -1.0),
         {"turns": (0, 1), "frequency": (0, 0.5)},
     ),

@@ -14,7 +14,7 @@ from numpy.typing import DTypeLike
 from harness.calling import values
 from harness.calling.values import Array, Input
 from harness.errors import HarnessError
-from harness.sensors.shapes import IMAGES, NOTE, SIGNALS, Shape
+from harness.sensors.shapes import IMAGES, NOTE, SIGNALS, SignalShape
 
 FAILURES = ("stuck", "dropout", "spike")
 
@@ -205,7 +205,7 @@ def _kinds(known: Iterable[str], kinds: Iterable[str]) -> st.SearchStrategy[str]
     return st.sampled_from([kind for kind in known if kind in chosen])
 
 
-def _shapes(table: dict[str, Shape], kinds: Iterable[str]) -> st.SearchStrategy[tuple[str, dict[str, float]]]:
+def _shapes(table: dict[str, SignalShape], kinds: Iterable[str]) -> st.SearchStrategy[tuple[str, dict[str, float]]]:
     def with_parameters(kind: str) -> st.SearchStrategy[tuple[str, dict[str, float]]]:
         ranges = {name: _between(*bounds) for name, bounds in table[kind].parameters.items()}
         return st.tuples(st.just(kind), st.fixed_dictionaries(ranges))

@@ -7,16 +7,16 @@ of accesses matters, and not their times. Within a set, the line least recently 
 import numpy as np
 
 from harness.isa.cores import Core
-from harness.native import Record, address_of, at, compiled
+from harness.native import NativeRecord, address_of, at, compiled
 
 
-class _Cache(Record):
+class _Cache(NativeRecord):
     tags: int  # host address of an array: for each set, its lines plus 1, the one used last first
     set_mask: int
     ways: int  # 0 if there is no such cache
 
 
-class Caches(Record):
+class Caches(NativeRecord):
     code: _Cache
     data: _Cache  # the same as `code` where they are shared
     all_tags: int  # host address of the tags of both, and how many there are

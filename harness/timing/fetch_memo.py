@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness.isa.cores import Core
-from harness.native import Hook, Record, address_of, at, compare, compiled, copy
+from harness.native import Hook, NativeRecord, address_of, at, compare, compiled, copy
 from harness.timing import caches, wait_states
 from harness.timing.caches import Caches
 from harness.timing.prices import Fetch
@@ -29,18 +29,18 @@ _POOL_BYTES, _MOST_STATES, _STEP_SLOTS = 16 << 20, 1 << 15, 1 << 16
 _SEARCH_EVERY = 32  # direct steps, for a numbered state to go on from
 
 
-class Hint(Record):
+class Hint(NativeRecord):
     key: int  # 0 while it holds nothing
     answer: int  # the key of the state reached, plus the waits
 
 
-class _Step(Record):
+class _Step(NativeRecord):
     edge: int
     key: int
     answer: int
 
 
-class Memo(Record):
+class Memo(NativeRecord):
     settings: Settings
     caches: Caches
     states: int  # host address of the pool of Fetchers, by number

@@ -12,20 +12,20 @@ from harness.isa.instruction import Instruction
 from harness.isa.riscv import ATOMIC
 from harness.timing.model import Cost, OperandCost, Timing
 
-Code = Sequence[Instruction]
+_Code = Sequence[Instruction]
 
 _CYCLES = {"div": 19, "divu": 19, "rem": 19, "remu": 19, "amo": 4, "fence.i": 2, "mret": 3}
 _BUFFER_HALFWORDS = 3
 UNSEEN = 0  # in place of a level: the predictor does not act on the block's branch
 
 
-class Outcome(NamedTuple):
+class BranchOutcome(NamedTuple):
     cycles: int
     level: int  # how many halfwords are buffered as the next block starts, if its own branch is predicted
 
 
 class Hazard3(Timing):
-    def costs(self, before: Code, block: Code, taken: bool) -> tuple[int, list[Cost]]:
+    def costs(self, before: _Code, block: _Code, taken: bool) -> tuple[int, list[Cost]]:
         """A backward branch is left to `outcomes`. A function pays for its own start if that lies in two words."""
         costs = _costs(() if taken else before, block)
         if _straddles(block) and (not before or before[-1].name == "fence.i"):
@@ -35,14 +35,14 @@ class Hazard3(Timing):
     def operand_cost(self, instruction: Instruction) -> OperandCost | None:
         return OperandCost.SIGN_CORRECTION if instruction.name in ("div", "rem") else None
 
-    def outcomes(self, before: Code, block: Code, taken: bool) -> list[Outcome]:
+    def outcomes(self, before: _Code, block: _Code, taken: bool) -> list[BranchOutcome]:
         """For each level that `before` may have started with. Empty where the predictor has no say.
 
         It predicts the last backward branch that was taken, until that falls through.
         """
         if not (loops_back(before) or loops_back(block)):
             return []
-        jumped = Outcome((1 + _straddles(block)) * loops_back(before), _level_after_jump(block))
+        jumped = BranchOutcome((1 + _straddles(block)) * loops_back(before), _level_after_jump(block))
         if not loops_back(before):
             return [jumped if taken or not before else _run_on(before, block, None)] * (_BUFFER_HALFWORDS + 1)
         levels = range(1, _BUFFER_HALFWORDS + 1)
@@ -67,16 +67,16 @@ def predict(outcomes: int, branch: int, taken: bool, predicted: Any, level: Any)
     return outcome & 3, branch * taken + predicted * (level == UNSEEN) * (1 - taken), outcome >> 2 & 3
 
 
-def loops_back(block: Code) -> bool:
+def loops_back(block: _Code) -> bool:
     return bool(block) and block[-1].name == "cb" and (block[-1].immediate or 0) % 2**32 < block[-1].address
 
 
-def _straddles(block: Code) -> bool:
+def _straddles(block: _Code) -> bool:
     """A jump takes a cycle to fetch its target, and another if that lies in two words."""
     return bool(block) and block[0].size == 4 and block[0].address & 2 != 0
 
 
-def _costs(before: Code, block: Code) -> list[Cost]:
+def _costs(before: _Code, block: _Code) -> list[Cost]:
     costs = []
     for last, instruction in zip([before[-1] if before else None, *block], block, strict=False):
         wait = int(last is not None and _waits(last, instruction))
@@ -104,7 +104,7 @@ def _waits(last: Instruction, instruction: Instruction) -> bool:
     return not needed.isdisjoint(last.results) or (last.name != "ldr" and instruction.name in ATOMIC)
 
 
-def _level_after_jump(block: Code) -> int:
+def _level_after_jump(block: _Code) -> int:
     """The predictor does not look at the first word that is fetched."""
     if not loops_back(block) or block[-1].address >> 2 == block[0].address >> 2:
         return UNSEEN
@@ -116,7 +116,7 @@ def _fetches(start: int, end: int) -> Iterator[int]:
     return ((min(word + 4, end) - max(word, start)) // 2 for word in range(start & -4, end, 4))
 
 
-def _run_on(before: Code, block: Code, level: int | None) -> Outcome:
+def _run_on(before: _Code, block: _Code, level: int | None) -> BranchOutcome:
     """Follow the buffer from `before` into `block`, with no jump between. It takes in one fetched word a cycle.
 
     With a `level`, the branch between them is predicted, and the fetcher joins the two pieces.
@@ -126,7 +126,7 @@ def _run_on(before: Code, block: Code, level: int | None) -> Outcome:
     else:
         pieces = [(code[0].address, code[-1].end) for code in (before, block) if code]
     if not block:
-        return Outcome(0, UNSEEN)
+        return BranchOutcome(0, UNSEEN)
     again = (block[-1].immediate or 0) % 2**32 if loops_back(block) else block[-1].end
     words = itertools.chain(*(_fetches(*piece) for piece in pieces), _fetches(again, again + 16))
     held = 0
@@ -147,4 +147,4 @@ def _run_on(before: Code, block: Code, level: int | None) -> Outcome:
     starved = held < block[0].size // 2
     if starved:
         step(0)
-    return Outcome(int(starved), held)
+    return BranchOutcome(int(starved), held)

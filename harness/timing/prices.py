@@ -19,7 +19,7 @@ from harness.timing.predictor import Guess
 _LEAST_BY_ADDRESS = 3
 
 
-class Flash(Protocol):
+class ImageMemory(Protocol):
     """What the model must know of an image's memory."""
 
     def in_flash(self, address: int) -> bool: ...
@@ -78,7 +78,7 @@ class Price:
 class Prices:
     """The prices of one image's code on one core."""
 
-    def __init__(self, core: Core, flash: Flash) -> None:
+    def __init__(self, core: Core, flash: ImageMemory) -> None:
         self._timing = timing_for(core)
         self._flash = flash
         self._waits = core.may_wait

@@ -14,7 +14,7 @@ import numpy as np
 
 from harness.isa.cores import Core
 from harness.isa.memory import Flash
-from harness.native import Record, at, compiled
+from harness.native import NativeRecord, at, compiled
 
 _NONE = -1
 _LONG_AGO = -(2**40)
@@ -22,7 +22,7 @@ _FETCH_TO_EXECUTE = 3  # cycles, without wait states
 _QUEUE_SLOTS = 8
 
 
-class Settings(Record):
+class Settings(NativeRecord):
     wait_states: int
     line_bits: int  # the base-2 logarithm of a line's bytes
     prefetch: int
@@ -31,7 +31,7 @@ class Settings(Record):
     queue_bytes: int  # how far the core fetches ahead
 
 
-class FetchEntry(Record):
+class FetchEntry(NativeRecord):
     """A `prices.Fetch`."""
 
     address: int
@@ -40,7 +40,7 @@ class FetchEntry(Record):
     after_jump: int
 
 
-class Fetcher(Record):
+class Fetcher(NativeRecord):
     """The state of fetching. Times count from the end of the last edge that fetched.
 
     Two arrays follow it in memory: since when each word in the queue may be fetched, and the cache. A cache is the

@@ -6,12 +6,13 @@ The modules that do so are imported only once a check has failed.
 from collections.abc import Callable
 
 from harness.calling.conditions import Conditions
-from harness.checks.trial import Batch, Lines, Trial, Verdict
+from harness.checks.trial import MessageLines, Ruling, Trial
 from harness.errors import HarnessError
-from harness.target import Rehearsal
+from harness.target.listening import Batch
+from harness.target.rehearsal import Rehearsal
 
 
-def of_verdict(trial: Trial, case: Batch, verdict: Verdict) -> Lines:
+def of_verdict(trial: Trial, case: Batch, verdict: Ruling) -> MessageLines:
     """For a case whose last row has failed the check's rule."""
     from harness.checks.why import disagreement, slowness
 
@@ -26,14 +27,14 @@ def of_verdict(trial: Trial, case: Batch, verdict: Verdict) -> Lines:
     return []
 
 
-def of_leftovers(trial: Trial, case: Batch, conditions: Conditions, output: int) -> Lines:
+def of_leftovers(trial: Trial, case: Batch, conditions: Conditions, output: int) -> MessageLines:
     """For a case whose last row gives another output under these conditions than on clean memory."""
     from harness.checks.why import leftovers
 
     return _lines(trial, lambda rehearsal: leftovers.explain(rehearsal, case, conditions, output))
 
 
-def _lines(trial: Trial, explain: Callable[[Rehearsal], list[str]]) -> Lines:
+def _lines(trial: Trial, explain: Callable[[Rehearsal], list[str]]) -> MessageLines:
     """The failure is known by now, and nothing that goes wrong in explaining it may hide it."""
     from harness.checks.why.runs import Unclear
 

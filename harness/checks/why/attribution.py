@@ -8,10 +8,10 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from harness.checks.why.findings import Cause, Finding
-from harness.checks.why.formulas import Kind, Reading
-from harness.checks.why.places import Place, place_of, variable_of
-from harness.checks.why.runs import Run
+from harness.checks.why.findings import Cause, Explanation
+from harness.checks.why.formulas import OperationKind, Reading
+from harness.checks.why.places import SourcePlace, place_of, variable_of
+from harness.checks.why.runs import TracedRun
 from harness.firmware.scopes import RETURNED, locals_at
 from harness.firmware.source import assigned_in, code_of
 
@@ -20,14 +20,14 @@ _CAST = r"\(\s*(?:un)?(?:signed\s+)?(?:\w+_t|char|short|int|long|[isu]\d+)\s*\)|
 _CALL = r"\b(?!(?:if|for|while|switch|return|sizeof)\b)\w+\s*\("  # or a macro, which may hide anything
 _TIMES = r"[\w)\]+]\s*\*|<<"
 _OPERATORS = {
-    Kind.SUM: rf"[+]|-(?!>)|{_TIMES}",
-    Kind.DIFFERENCE: rf"-(?!>)|{_TIMES}",
-    Kind.PRODUCT: _TIMES,
-    Kind.SHIFT: rf"[+]|{_TIMES}|{_CAST}|>>",
+    OperationKind.SUM: rf"[+]|-(?!>)|{_TIMES}",
+    OperationKind.DIFFERENCE: rf"-(?!>)|{_TIMES}",
+    OperationKind.PRODUCT: _TIMES,
+    OperationKind.SHIFT: rf"[+]|{_TIMES}|{_CAST}|>>",
 }
 
 
-def attribute(run: Run, finding: Finding) -> tuple[Finding, Place]:
+def attribute(run: TracedRun, finding: Explanation) -> tuple[Explanation, SourcePlace]:
     """A finding whose line shows no such operation is no longer sure."""
     finding = _by_types(run, finding)
     place = place_of(run, finding.moment)
@@ -49,7 +49,7 @@ def attribute(run: Run, finding: Finding) -> tuple[Finding, Place]:
     return replace(finding, is_sure=False), place
 
 
-def _by_types(run: Run, finding: Finding) -> Finding:
+def _by_types(run: TracedRun, finding: Explanation) -> Explanation:
     if finding.cause is Cause.NARROWING and finding.source is not None:
         variable = variable_of(run, place_of(run, finding.source))
         if variable and 8 * variable.type.size == finding.view.width:
@@ -57,7 +57,7 @@ def _by_types(run: Run, finding: Finding) -> Finding:
     is_negative = finding.view.reading is Reading.UNSIGNED and finding.value < 0 and finding.view.top == 32
     if finding.cause in (Cause.WRAP, Cause.SIGN) and is_negative and finding.reader is not None:
         variable = variable_of(run, place_of(run, finding.moment))
-        is_unsigned = finding.kind is Kind.DIFFERENCE
+        is_unsigned = finding.kind is OperationKind.DIFFERENCE
         if variable and variable.type.dtype is not None:
             is_unsigned = variable.type.dtype.kind == "u"
         if not is_unsigned:
@@ -65,7 +65,7 @@ def _by_types(run: Run, finding: Finding) -> Finding:
     return finding
 
 
-def _feeding(run: Run, place: Place) -> Iterator[Place]:
+def _feeding(run: TracedRun, place: SourcePlace) -> Iterator[SourcePlace]:
     """The place itself, then the lines above it that assign to what it uses, nearest first."""
     assert place.line is not None
     line = place.line
@@ -78,7 +78,7 @@ def _feeding(run: Run, place: Place) -> Iterator[Place]:
             yield place._replace(line=earlier)
 
 
-def _merged_with(place: Place, source: Place) -> list[Place]:
+def _merged_with(place: SourcePlace, source: SourcePlace) -> list[SourcePlace]:
     """Casts that are packed into one store share a line. This gives the one that casts what `source` assigns to."""
     assert place.line is not None
     names = assigned_in(code_of(source.line)) if source.line else []
@@ -87,7 +87,7 @@ def _merged_with(place: Place, source: Place) -> list[Place]:
     return [place._replace(line=line) for line, name in casts.items() if name in names and place.line in casts]
 
 
-def _fed(place: Place) -> list[Place]:
+def _fed(place: SourcePlace) -> list[SourcePlace]:
     """The next lines that use what the place assigns to."""
     assert place.line is not None
     assigned = set(assigned_in(code_of(place.line)))
@@ -95,7 +95,7 @@ def _fed(place: Place) -> list[Place]:
     return [place._replace(line=line) for line in lines if assigned.intersection(re.findall(r"\w+", code_of(line)))]
 
 
-def _could_be(run: Run, finding: Finding, place: Place) -> bool:
+def _could_be(run: TracedRun, finding: Explanation, place: SourcePlace) -> bool:
     assert place.line is not None
     code = code_of(place.line)
     if finding.cause in (Cause.SATURATION, Cause.LIMIT):
@@ -107,7 +107,9 @@ def _could_be(run: Run, finding: Finding, place: Place) -> bool:
         )
     if finding.cause is Cause.WRAP:
         without_loop = re.sub(r"\bfor\s*\(.*;.*;[^)]*\)", "", code)
-        return re.search(f"{_OPERATORS.get(finding.kind or Kind.OTHER, '.')}|{_CALL}", without_loop) is not None
+        return (
+            re.search(f"{_OPERATORS.get(finding.kind or OperationKind.OTHER, '.')}|{_CALL}", without_loop) is not None
+        )
     if finding.cause is not Cause.NARROWING or re.search(f"{_CAST}|{_CALL}|<<|&", code):
         return True
     image = run.sites.image

@@ -14,7 +14,7 @@ _UNSIGNED_CONDITIONS, _EQUALITY_CONDITIONS = (2, 3, 8, 9), (0, 1)  # CS, CC, HI 
 _SIGN_CONDITIONS = (4, 5, 6, 7)  # MI, PL, VS and VC
 
 
-class Comparison(NamedTuple):
+class DecidingOperand(NamedTuple):
     """The operand that has moved most, of the two that decide a branch."""
 
     formula: Formula
@@ -33,7 +33,7 @@ class Cursor:
         self._at: Pair = len(self._runs[0]), len(self._runs[1])
         self._words: Pair = 0, 0  # what the instruction at hand has produced
 
-    def comparison(self, parting: Parting) -> Comparison | None:
+    def comparison(self, parting: Parting) -> DecidingOperand | None:
         """Move to the comparison that has decided a branch."""
         failing, passing = self._runs
         self._move_to(parting.branch)
@@ -77,7 +77,7 @@ class Cursor:
             view = f.UNSIGNED
         limits = read_both(view, words[1 - number])
         limit = limits[0] if limits[0] == limits[1] else None
-        return Comparison(
+        return DecidingOperand(
             compared[number], view, read_both(view, words[number]), limit, not (is_equality or is_unsigned)
         )
 

@@ -12,15 +12,16 @@ import numpy as np
 
 from harness.calling.values import Array
 from harness.checks.failure import digits_apart
-from harness.checks.trial import Batch, Trial
+from harness.checks.trial import Trial
 from harness.checks.why import limits, margins, neighbours, wording
-from harness.checks.why.findings import OVERFLOWS, Cause, Finding
-from harness.checks.why.formulas import Kind
-from harness.checks.why.neighbours import Judge, Point
+from harness.checks.why.findings import OVERFLOWS, Cause, Explanation
+from harness.checks.why.formulas import OperationKind
+from harness.checks.why.neighbours import Judge, TriedInput
 from harness.checks.why.places import place_of
-from harness.checks.why.replay import Replay
-from harness.checks.why.runs import Alignment, Run, Unclear
-from harness.target import Rehearsal
+from harness.checks.why.replay import Tracer
+from harness.checks.why.runs import Alignment, TracedRun, Unclear
+from harness.target.listening import Batch
+from harness.target.rehearsal import Rehearsal
 
 _SMALL_STEP = 2  # of an integer output; rounding moves one by no more
 _SMALL_RATIO = 1e-4  # the same for a float, as a share of its value
@@ -44,7 +45,7 @@ def explain(trial: Trial, rehearsal: Rehearsal, case: Batch, outputs: list[Array
     reported = judge.point(case)
     if not (reported and reported.fails and all(map(_are_equal, reported.verdict.results.outputs, outputs))):
         raise Unclear("the emulator does not give the same wrong output")
-    replay = Replay(rehearsal, trial.stream)
+    replay = Tracer(rehearsal, trial.stream)
     if layer is not None:
         replay.keep_to_layer(trial.model.layers, layer)
     try:
@@ -55,7 +56,7 @@ def explain(trial: Trial, rehearsal: Rehearsal, case: Batch, outputs: list[Array
         return lines
 
 
-def _by_own_rows(judge: Judge, replay: Replay, reported: Point) -> list[str]:
+def _by_own_rows(judge: Judge, replay: Tracer, reported: TriedInput) -> list[str]:
     """Without neighbours, all that can be seen is an overflow that no passing row has."""
     passing = neighbours.passing_rows(judge, max(2 * judge.width, 4))
     if not passing:
@@ -68,7 +69,7 @@ def _by_own_rows(judge: Judge, replay: Replay, reported: Point) -> list[str]:
     return wording.describe(run, lone, f"none of {len(passing)} passing rows has that") if lone else []
 
 
-def _by_neighbours(judge: Judge, replay: Replay, reported: Point) -> list[str]:
+def _by_neighbours(judge: Judge, replay: Tracer, reported: TriedInput) -> list[str]:
     case = reported.case
     origins = neighbours.passing_inputs(judge, case)
     if (origin := next(origins, None)) is None:
@@ -91,7 +92,7 @@ def _by_neighbours(judge: Judge, replay: Replay, reported: Point) -> list[str]:
 
 
 def _other_edges(
-    judge: Judge, replay: Replay, first: "_Pair", reported: Point, origins: list[Point]
+    judge: Judge, replay: Tracer, first: "_Pair", reported: TriedInput, origins: list[TriedInput]
 ) -> Iterator["_Pair"]:
     """The error creeps at one edge of the failing inputs, and is far worse elsewhere. It may jump at another edge."""
     worst = judge.point(judge.trial.worst_case) if judge.trial.worst_case else None
@@ -109,7 +110,7 @@ def _other_edges(
 class _Pair:
     """Two neighbouring inputs, and the element of an output that is most wrong in the failing one."""
 
-    def __init__(self, judge: Judge, replay: Replay, failing: Point, passing: Point, reported: Batch) -> None:
+    def __init__(self, judge: Judge, replay: Tracer, failing: TriedInput, passing: TriedInput, reported: Batch) -> None:
         self._judge = judge
         self._replay = replay
         self.failing = failing
@@ -125,10 +126,10 @@ class _Pair:
         has_stepped = _distance(self._raws[0].item(), self._raws[1].item()) > small
         self.is_large = has_stepped and self._error(failing) > 2 * self._error(passing)
 
-    def describe(self, finding: Finding) -> list[str]:
+    def describe(self, finding: Explanation) -> list[str]:
         return wording.describe(self._failing_run, finding, self._passes)
 
-    def behind_the_branch(self, reported: Point) -> Iterator["_Pair"]:
+    def behind_the_branch(self, reported: TriedInput) -> Iterator["_Pair"]:
         """Pairs that stay on the failing side of a branch, or that pass over a single value which it tests for."""
         judge, case = self._judge, self.failing.case
         if judge.trial.stream or self._replay.instructions > _MOST_TRACED // 3:
@@ -143,7 +144,7 @@ class _Pair:
             if point.fails:
                 yield _Pair(judge, self._replay, point, self._passing, reported.case)
 
-    def jump(self) -> Finding | None:
+    def jump(self) -> Explanation | None:
         """None if the firmware's output makes no jump that the reference lacks."""
         sides = self._sides(self.failing), self._sides(self._passing)
         if not self._real_step or (
@@ -169,7 +170,7 @@ class _Pair:
             raise Unclear(f"the output jumps from {before} to {after}, but not at any one line; {self._passes}")
         return None
 
-    def limit(self) -> Finding | None:
+    def limit(self) -> Explanation | None:
         """None if nothing is seen to saturate."""
         far = [point for point in self.beyond if self._error(point) > self._enough]
         is_stalled = any(_are_equal(self._raw(point), self._raws[0]) for point in far)
@@ -209,7 +210,7 @@ class _Pair:
         return largest > self._enough or any(self._error(point) > self._enough for point in self.beyond)
 
     @cached_property
-    def beyond(self) -> list[Point]:
+    def beyond(self) -> list[TriedInput]:
         """Inputs that go on in the direction from the passing one to the failing one."""
         points = neighbours.along(self._judge, self._passing.case, self.failing.case, _BACK[1::2])
         return [point for point in points if len(point.case[0]) == len(self.failing.case[0])]
@@ -219,10 +220,10 @@ class _Pair:
         return _GROWTH * max(self._error(self._passing), self._unit())
 
     @cached_property
-    def _failing_run(self) -> Run:
+    def _failing_run(self) -> TracedRun:
         return self._run(self.failing)
 
-    def _before_the_error(self) -> list[Point]:
+    def _before_the_error(self) -> list[TriedInput]:
         """Passing inputs, nearest first, from where the error has not begun to grow."""
         case = self.failing.case
         points = neighbours.along(self._judge, case, self._passing.case, _BACK)
@@ -234,19 +235,19 @@ class _Pair:
         nearest = [point for point in points if self._error(point) <= low]
         return nearest[1:8:3] or nearest
 
-    def _run(self, point: Point) -> Run:
+    def _run(self, point: TriedInput) -> TracedRun:
         return self._replay.run(point.case, point.instructions())
 
-    def _raw(self, point: Point) -> Array:
+    def _raw(self, point: TriedInput) -> Array:
         return np.ravel(point.verdict.results.outputs[self._element.output][point.row])[self._element.element, ...]
 
-    def _sides(self, point: Point) -> tuple[float, float]:
+    def _sides(self, point: TriedInput) -> tuple[float, float]:
         """The firmware's real value, and the reference's."""
         output, index = self._element
         real, expected = (np.ravel(side[output][point.row])[index].item() for side in point.verdict.sides)
         return real, expected
 
-    def _error(self, point: Point) -> float:
+    def _error(self, point: TriedInput) -> float:
         return _distance(*self._sides(point))
 
     def _unit(self) -> float:
@@ -262,7 +263,7 @@ class _Pair:
         )
 
 
-def _choose(run: Run, findings: list[Finding], is_large: bool) -> Finding | None:
+def _choose(run: TracedRun, findings: list[Explanation], is_large: bool) -> Explanation | None:
     """An overflow that is sure; or else a doubtful one, or the place where the difference grows most."""
     overflows = [finding for finding in findings if finding.cause in OVERFLOWS]
     if sure := [finding for finding in overflows if finding.is_sure]:
@@ -275,7 +276,9 @@ def _choose(run: Run, findings: list[Finding], is_large: bool) -> Finding | None
     for overflow in reversed(overflows):
         # Compilers test a range by a subtraction that wraps on purpose, and give it the line of the test.
         is_test = (
-            largest and overflow.kind in (Kind.SUM, Kind.DIFFERENCE, Kind.SHIFT, None) and overflow.reader is not None
+            largest
+            and overflow.kind in (OperationKind.SUM, OperationKind.DIFFERENCE, OperationKind.SHIFT, None)
+            and overflow.reader is not None
         )
         is_test = is_test and place_of(run, overflow.moment).line == place_of(run, overflow.reader or 0).line
         if overflow.weight > 1 and not is_test:
@@ -286,7 +289,7 @@ def _choose(run: Run, findings: list[Finding], is_large: bool) -> Finding | None
     return next(iter(overflows or roundings), largest)
 
 
-def _gives_constant(run: Run, finding: Finding) -> bool:
+def _gives_constant(run: TracedRun, finding: Explanation) -> bool:
     if finding.limit is None:
         return False
     return finding.source is None or all(isinstance(r, int) for r in run.site(finding.source).results.values())

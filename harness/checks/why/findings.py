@@ -3,7 +3,7 @@
 import enum
 from dataclasses import dataclass
 
-from harness.checks.why.formulas import SIGNED, Kind, View
+from harness.checks.why.formulas import SIGNED, OperationKind, View
 
 
 class Cause(enum.Enum):
@@ -25,7 +25,7 @@ OVERFLOWS = (Cause.WRAP, Cause.NARROWING, Cause.SIGN, Cause.NOT_FINITE)
 
 
 @dataclass(frozen=True)
-class Finding:
+class Explanation:
     """Moments are those of the failing run."""
 
     cause: Cause
@@ -35,7 +35,7 @@ class Finding:
     view: View = SIGNED  # the range that it has left
     is_sure: bool = False
     weight: float = 0  # by how much the difference between the two runs grows here
-    kind: Kind | None = None  # of the operation
+    kind: OperationKind | None = None  # of the operation
     reader: int | None = None  # the moment that takes the value for signed or unsigned
     source: int | None = None  # the moment that computed the value, or that gave the result after a branch
     field: View = SIGNED  # the part of a sum that later code reads

@@ -55,7 +55,7 @@ FLOAT = View(0, 32, Reading.FLOAT)
 DOUBLE = View(0, 32, Reading.DOUBLE)
 
 
-class Kind(enum.Enum):
+class OperationKind(enum.Enum):
     """What sort of operation a formula is. In the first four, a word may as well be signed as unsigned."""
 
     SUM = enum.auto()
@@ -72,8 +72,8 @@ class Kind(enum.Enum):
     OTHER = enum.auto()
 
 
-WRAPPING = (Kind.SUM, Kind.DIFFERENCE, Kind.PRODUCT, Kind.SHIFT)
-CLIPPING = (Kind.SATURATION, Kind.CONVERSION)
+WRAPPING = (OperationKind.SUM, OperationKind.DIFFERENCE, OperationKind.PRODUCT, OperationKind.SHIFT)
+CLIPPING = (OperationKind.SATURATION, OperationKind.CONVERSION)
 
 
 class Word(NamedTuple):
@@ -99,7 +99,7 @@ class Bits(NamedTuple):
 
 
 class Operation(NamedTuple):
-    kind: Kind
+    kind: OperationKind
     function: Callable[..., Any]
     arguments: tuple["Formula", ...]
 
@@ -131,7 +131,7 @@ def apply(operation: Operation, values: list[Any]) -> Any:
     try:
         return operation.function(*values)
     except (ZeroDivisionError, OverflowError, ValueError):
-        return math.nan if operation.kind is Kind.FLOAT else 0
+        return math.nan if operation.kind is OperationKind.FLOAT else 0
 
 
 def bits(source: Formula, low: int, count: int, is_signed: bool) -> Bits:
@@ -139,46 +139,46 @@ def bits(source: Formula, low: int, count: int, is_signed: bool) -> Bits:
 
 
 def total(*terms: Formula) -> Operation:
-    return Operation(Kind.SUM, lambda *values: sum(values), terms)
+    return Operation(OperationKind.SUM, lambda *values: sum(values), terms)
 
 
 def difference(first: Formula, second: Formula) -> Operation:
-    return Operation(Kind.DIFFERENCE, operator.sub, (first, second))
+    return Operation(OperationKind.DIFFERENCE, operator.sub, (first, second))
 
 
 def product(first: Formula, second: Formula) -> Operation:
-    return Operation(Kind.PRODUCT, operator.mul, (first, second))
+    return Operation(OperationKind.PRODUCT, operator.mul, (first, second))
 
 
 def shifted(value: Formula, amount: Formula) -> Operation:
-    return Operation(Kind.SHIFT, operator.lshift, (value, amount))
+    return Operation(OperationKind.SHIFT, operator.lshift, (value, amount))
 
 
 def lowered(value: Formula, amount: Formula) -> Operation:
-    return Operation(Kind.QUOTIENT, operator.rshift, (value, amount))
+    return Operation(OperationKind.QUOTIENT, operator.rshift, (value, amount))
 
 
 def quotient(first: Formula, second: Formula) -> Operation:
-    return Operation(Kind.QUOTIENT, _divide, (first, second))
+    return Operation(OperationKind.QUOTIENT, _divide, (first, second))
 
 
 def remainder(first: Formula, second: Formula) -> Operation:
-    return Operation(Kind.OTHER, lambda x, y: x - y * _divide(x, y), (first, second))
+    return Operation(OperationKind.OTHER, lambda x, y: x - y * _divide(x, y), (first, second))
 
 
 def either(first: Formula, second: Formula) -> Operation:
-    return Operation(Kind.BITWISE, operator.or_, (first, second))
+    return Operation(OperationKind.BITWISE, operator.or_, (first, second))
 
 
 def masked(first: Formula, second: Formula) -> Operation:
-    return Operation(Kind.MASK, operator.and_, (first, second))
+    return Operation(OperationKind.MASK, operator.and_, (first, second))
 
 
 def inverted(value: Formula) -> Operation:
-    return Operation(Kind.BITWISE, operator.invert, (value,))
+    return Operation(OperationKind.BITWISE, operator.invert, (value,))
 
 
-def clipped(value: Formula, count: int, is_signed: bool, kind: Kind = Kind.SATURATION) -> Operation:
+def clipped(value: Formula, count: int, is_signed: bool, kind: OperationKind = OperationKind.SATURATION) -> Operation:
     low = -(1 << count - 1) if is_signed else 0
     return Operation(kind, lambda x, low, high: int(min(max(x, low), high)), (value, low, low + (1 << count) - 1))
 

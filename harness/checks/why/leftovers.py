@@ -5,12 +5,12 @@ from dataclasses import replace
 import numpy as np
 
 from harness.calling.conditions import Conditions
-from harness.checks.trial import Batch
 from harness.checks.why.places import callers_of, pass_of, place_of
-from harness.checks.why.replay import Replay
-from harness.checks.why.runs import Alignment, Run, Unclear
+from harness.checks.why.replay import Tracer
+from harness.checks.why.runs import Alignment, TracedRun, Unclear
 from harness.isa.instruction_set import place
-from harness.target import Rehearsal
+from harness.target.listening import Batch
+from harness.target.rehearsal import Rehearsal
 
 
 def explain(rehearsal: Rehearsal, case: Batch, conditions: Conditions, output: int) -> list[str]:
@@ -31,7 +31,7 @@ def explain(rehearsal: Rehearsal, case: Batch, conditions: Conditions, output: i
     if not len(differing):
         raise Unclear("the emulator does not give the same wrong output")
     element = int(differing[0])
-    replay = Replay(rehearsal, stream)
+    replay = Tracer(rehearsal, stream)
     run = replay.run(case, results[0].instructions, conditions, last_row_only=is_history)
     alignment = Alignment(run, replay.run(clean_case, results[1].instructions, clean))
     values = dirty_values[element, ...], clean_values[element, ...]
@@ -54,7 +54,7 @@ def explain(rehearsal: Rehearsal, case: Batch, conditions: Conditions, output: i
     return [str(reader), text, *callers_of(run, reader.moment)]
 
 
-def _saves_registers(run: Run, moment: int) -> bool:
+def _saves_registers(run: TracedRun, moment: int) -> bool:
     site = run.site(moment)
     access = site.instruction.access
     return bool(access and not access.loads and place(access.base) == run.trace.isa.sp and access.nbytes >= 4)

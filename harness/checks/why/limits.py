@@ -4,16 +4,16 @@ import numpy as np
 
 from harness.checks.why import formulas as f
 from harness.checks.why.cursor import Cursor
-from harness.checks.why.findings import Cause, Finding
-from harness.checks.why.formulas import Kind, Operation
+from harness.checks.why.findings import Cause, Explanation
+from harness.checks.why.formulas import Operation, OperationKind
 from harness.checks.why.places import place_of
-from harness.checks.why.runs import Alignment, Run
+from harness.checks.why.runs import Alignment, TracedRun
 
 _MOST_BRANCHES = 200
 _MOST_LINES = 3  # with more suspects than this, none is named
 
 
-def find(alignment: Alignment, is_stalled: bool) -> Finding | None:
+def find(alignment: Alignment, is_stalled: bool) -> Explanation | None:
     """What holds a value back in the first run and not in the second. With `is_stalled`, the output stands still."""
     suspects = _clips(*alignment.runs) + _branches(alignment)
     suspects = [suspect for suspect in suspects if abs(suspect.limit or 0) > 1 or is_stalled]  # or it may be a ReLU
@@ -24,7 +24,7 @@ def find(alignment: Alignment, is_stalled: bool) -> Finding | None:
     )
 
 
-def _clips(failing: Run, passing: Run) -> list[Finding]:
+def _clips(failing: TracedRun, passing: TracedRun) -> list[Explanation]:
     found = []
     for number, site in enumerate(failing.sites.all):
         formula = next(iter(site.results.values()), 0)
@@ -35,13 +35,13 @@ def _clips(failing: Run, passing: Run) -> list[Finding]:
                 if len(values) > len(others):
                     index = int(np.argmin(np.isin(values, others)))
                     value = values[index].item()
-                    cause = Cause.SATURATION if clip.kind is Kind.SATURATION else Cause.CONVERSION
+                    cause = Cause.SATURATION if clip.kind is OperationKind.SATURATION else Cause.CONVERSION
                     limit = f.apply(clip, [value, *clip.arguments[1:]])
-                    found.append(Finding(cause, int(moments[index]), value, value, limit=limit))
+                    found.append(Explanation(cause, int(moments[index]), value, value, limit=limit))
     return found
 
 
-def _clipped(run: Run, number: int, clip: Operation) -> tuple[np.ndarray, np.ndarray]:
+def _clipped(run: TracedRun, number: int, clip: Operation) -> tuple[np.ndarray, np.ndarray]:
     """The moments at which a site clips, and the values that it is given there."""
     moments = np.flatnonzero(run.numbers == number)
     value, low, high = clip.arguments
@@ -54,14 +54,14 @@ def _clipped(run: Run, number: int, clip: Operation) -> tuple[np.ndarray, np.nda
     return moments[is_clipped], values[is_clipped]
 
 
-def _branches(alignment: Alignment) -> list[Finding]:
+def _branches(alignment: Alignment) -> list[Explanation]:
     found = []
     for parting in alignment.partings[:_MOST_BRANCHES]:
         cursor = Cursor(alignment)
         if (compared := cursor.comparison(parting)) and compared.limit is not None:
             value, earlier = compared.values
             if abs(value) > abs(earlier) or abs(compared.limit) <= 1:
-                found.append(Finding(Cause.LIMIT, cursor.path[-1], value, earlier, limit=compared.limit))
+                found.append(Explanation(Cause.LIMIT, cursor.path[-1], value, earlier, limit=compared.limit))
     return found
 
 

@@ -13,20 +13,20 @@ import numpy as np
 
 from harness.calling.conditions import Conditions
 from harness.calling.values import Array
-from harness.checks.trial import Batch
 from harness.checks.why import formulas as f
 from harness.checks.why.attribution import attribute
-from harness.checks.why.findings import Cause, Finding
-from harness.checks.why.formulas import Bits, Formula, Kind, Operation, Reading, View, Word
+from harness.checks.why.findings import Cause, Explanation
+from harness.checks.why.formulas import Bits, Formula, Operation, OperationKind, Reading, View, Word
 from harness.checks.why.places import variable_of
-from harness.checks.why.replay import Replay
-from harness.checks.why.runs import Run
+from harness.checks.why.replay import Tracer
+from harness.checks.why.runs import TracedRun
 from harness.firmware.lines import Line
 from harness.firmware.scopes import locals_at
 from harness.firmware.source import code_of, stored_through
 from harness.isa.instruction_set import place
-from harness.results import Margin
-from harness.target import Rehearsal
+from harness.target.listening import Batch
+from harness.target.rehearsal import Rehearsal
+from harness.target.results import Margin
 
 _OF_64_BITS = ("adc", "sbc", "mulh", "mulhu", "mulhsu")  # instructions that show a line to work on pairs of words
 _NEAR_BYTES = 4096  # a value so close to an address that was accessed is taken for a pointer
@@ -36,7 +36,7 @@ class _Reach(NamedTuple):
     """The least and the greatest exact result of a site, which must fit `width` bits."""
 
     moment: int  # one at which it runs
-    kind: Kind | None  # None for a cast or a store
+    kind: OperationKind | None  # None for a cast or a store
     width: int
     low: int
     high: int
@@ -52,7 +52,7 @@ def measure(
     counts = rehearsal.run(rows, Conditions(), stream=stream).instructions
     assert counts is not None
     taken = max(int(counts.cumsum().searchsorted(most_instructions)), 2)
-    run = Replay(rehearsal, stream).run(tuple(array[:taken] for array in rows), counts[:taken])
+    run = Tracer(rehearsal, stream).run(tuple(array[:taken] for array in rows), counts[:taken])
     reaches, wide = _reaches(run, True)
     lines = run.sites.image.lines
     left_out = {line for address in wide if (line := lines.of_instruction(address))}
@@ -73,7 +73,7 @@ def measure(
     return sorted(kept, key=lambda margin: margin.spare_bits)[:count], sorted(left_out)
 
 
-def first_lone_overflow(failing: Run, passing: Run) -> Finding | None:
+def first_lone_overflow(failing: TracedRun, passing: TracedRun) -> Explanation | None:
     """The first signed value that leaves its range at a site where the passing run always keeps to it."""
     reaches, wide = _reaches(failing, False)
     lines = failing.sites.image.lines
@@ -95,12 +95,14 @@ def first_lone_overflow(failing: Run, passing: Run) -> Finding | None:
             cause = Cause.WRAP if reach.kind else Cause.NARROWING
             value = int(values[index])
             found.append(
-                Finding(cause, int(moments[index]), value, value, View(0, reach.width, Reading.SIGNED), kind=reach.kind)
+                Explanation(
+                    cause, int(moments[index]), value, value, View(0, reach.width, Reading.SIGNED), kind=reach.kind
+                )
             )
     return min(found, key=lambda finding: finding.moment, default=None)
 
 
-def _reaches(run: Run, must_vary: bool) -> tuple[list[_Reach], list[int]]:
+def _reaches(run: TracedRun, must_vary: bool) -> tuple[list[_Reach], list[int]]:
     """Also the addresses of the instructions that work on 64 bits."""
     # NumPy sorts 16-bit numbers several times faster.
     order = np.argsort(run.numbers.astype(np.min_scalar_type(len(run.sites.all))), kind="stable")
@@ -121,7 +123,7 @@ def _reaches(run: Run, must_vary: bool) -> tuple[list[_Reach], list[int]]:
     return reaches, wide
 
 
-def _watched(run: Run, moment: int) -> tuple[Formula, int] | None:
+def _watched(run: TracedRun, moment: int) -> tuple[Formula, int] | None:
     """The exact number that an instruction must fit into so many bits."""
     site = run.site(moment)
     instruction = site.instruction
@@ -132,13 +134,13 @@ def _watched(run: Run, moment: int) -> tuple[Formula, int] | None:
     match formula := next(iter(site.results.values()), 0):
         case Bits(Word() as word, view) if view.top in (8, 16):
             return _narrowed(run, moment, word, view.top)
-        case Operation(Kind.SHIFT, _, (Word() as word, 16 | 24 as amount)):
+        case Operation(OperationKind.SHIFT, _, (Word() as word, 16 | 24 as amount)):
             return _narrowed(run, moment, word, 32 - amount)
     is_plain = all(not isinstance(part, Operation) or part.kind in f.WRAPPING for part in f.parts(formula))
     return (formula, 32) if isinstance(formula, Operation) and is_plain else None
 
 
-def _narrowed(run: Run, moment: int, word: Word, width: int) -> tuple[Formula, int] | None:
+def _narrowed(run: TracedRun, moment: int, word: Word, width: int) -> tuple[Formula, int] | None:
     """None for a value that was that narrow already."""
     writer = run.writer(moment, word.place)
     match None if writer is None else run.site(writer).results.get(word.place):
@@ -150,7 +152,9 @@ def _narrowed(run: Run, moment: int, word: Word, width: int) -> tuple[Formula, i
     return word, width
 
 
-def _extremes(run: Run, moments: Array, formula: Formula, accessed: Array, must_vary: bool) -> tuple[int, int] | None:
+def _extremes(
+    run: TracedRun, moments: Array, formula: Formula, accessed: Array, must_vary: bool
+) -> tuple[int, int] | None:
     """The least and the greatest value. None if they are addresses, or `must_vary` and are the same in every row."""
     values = run.evaluate(_signed(formula), int(run.numbers[moments[0]]), moments)
     firsts = np.unique(moments.searchsorted(run.row_starts).clip(max=len(moments) - 1))
@@ -169,11 +173,13 @@ def _signed(formula: Formula) -> Formula:
     return Bits(formula, f.SIGNED) if isinstance(formula, Word) else formula
 
 
-def _margin(run: Run, reach: _Reach) -> Margin | None:
+def _margin(run: TracedRun, reach: _Reach) -> Margin | None:
     """None where the compiler has made the operation up, and for a value that has been clamped to its type."""
     moment, kind, width, low, high = reach
     cause = Cause.WRAP if kind else Cause.NARROWING
-    finding, at = attribute(run, Finding(cause, moment, high, high, View(0, width, Reading.SIGNED), True, kind=kind))
+    finding, at = attribute(
+        run, Explanation(cause, moment, high, high, View(0, width, Reading.SIGNED), True, kind=kind)
+    )
     if not (finding.is_sure and at.line):
         return None
     variable = variable_of(run, at)

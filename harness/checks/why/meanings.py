@@ -11,8 +11,8 @@ from collections.abc import Callable
 from typing import Any
 
 from harness.checks.why import formulas as f
-from harness.checks.why.formulas import Bits, Carry, Formula, Kind, Loaded, Operation, Word, bits
-from harness.isa.instruction import PC, S0, Instruction, Register
+from harness.checks.why.formulas import Bits, Carry, Formula, Loaded, Operation, OperationKind, Word, bits
+from harness.isa.instruction import PC, S0, Instruction, RegisterOperand
 from harness.isa.instruction_set import InstructionSet, place
 
 _LIBM = "a?(?:sin|cos|tan)h?|atan2|exp2?|expm1|log(?:2|10|1p)?|pow|sqrt|cbrt|hypot|erfc?|fmod|fabs|fmin|fmax|ldexp"
@@ -53,7 +53,7 @@ def results_of(instruction: Instruction) -> dict[int, Formula]:
     operands = _operands(instruction)
     formula = _of_floats(instruction) if instruction.is_float else _of_integers(instruction, operands, places)
     if formula is None:
-        formula = Operation(Kind.OTHER, lambda *values: sum(values), tuple(operands))
+        formula = Operation(OperationKind.OTHER, lambda *values: sum(values), tuple(operands))
     if len(places) == 2 and not instruction.is_float:
         return {places[0]: formula, places[1]: bits(formula, 32, 32, instruction.name[0] == "s")}
     return dict.fromkeys(places, formula)
@@ -99,7 +99,7 @@ def results_of_routine(name: str, isa: InstructionSet, hard_float: bool) -> dict
         return {low: formula, low + 1: bits(formula, 32, 32, is_signed)}
 
     def real(function: Callable[..., Any], *arguments: Formula) -> dict[int, Formula]:
-        return dict.fromkeys((a, b), Operation(Kind.FLOAT, function, arguments))
+        return dict.fromkeys((a, b), Operation(OperationKind.FLOAT, function, arguments))
 
     if re.fullmatch("u?idiv(mod)?|u?divsi3", name):
         return {a: f.quotient(x, y), b: f.remainder(x, y)}
@@ -114,11 +114,13 @@ def results_of_routine(name: str, isa: InstructionSet, hard_float: bool) -> dict
     if name in ("llsl", "ashldi3", "lasr", "ashrdi3", "llsr", "lshrdi3"):
         return split((f.shifted if name in ("llsl", "ashldi3") else f.lowered)(long_x, bits(Word(c), 0, 6, False)))
     if found := re.fullmatch(r"[fd]2u?([il])z|fix(?:uns)?[sd]f([sd])i", name):
-        return split(f.clipped(floats[0], 64 if {"l", "d"} & set(found.groups()) else 32, is_signed, Kind.CONVERSION))
+        return split(
+            f.clipped(floats[0], 64 if {"l", "d"} & set(found.groups()) else 32, is_signed, OperationKind.CONVERSION)
+        )
     if found := re.fullmatch(r"u?([il])2[fd]|float(?:un)?([sd])i[sd]f", name):
         return real(float, long_x if {"l", "d"} & set(found.groups()) else x)
     if re.fullmatch(r"c?[fd]r?cmp\w+|(eq|ne|lt|le|gt|ge|unord)[sd]f2", name):
-        return {a: Operation(Kind.COMPARISON, lambda x, y: int(x < y), floats)}
+        return {a: Operation(OperationKind.COMPARISON, lambda x, y: int(x < y), floats)}
     if found := re.fullmatch(r"[fd]?(add|r?sub|mul|div)(?:[sd]f3)?", name):
         return real(_FLOAT_FUNCTIONS[found[1]], *floats)
     if re.fullmatch(r"f2d|d2f|extendsfdf2|truncdfsf2", name):
@@ -127,9 +129,9 @@ def results_of_routine(name: str, isa: InstructionSet, hard_float: bool) -> dict
         single = Bits(Word(S0 if hard_float else a), f.FLOAT)
         argument = single if re.fullmatch(f"(?:{_LIBM})f", name) else Bits(Word(b), f.DOUBLE)
         if re.match("l+r", name):
-            return split(f.clipped(argument, 32, True, Kind.CONVERSION))
-        return dict.fromkeys((S0, S0 + 1) if hard_float else (a, b), Operation(Kind.FLOAT, float, (argument,)))
-    return dict.fromkeys((a, b), Operation(Kind.OTHER, operator.add, (Word(a), Word(b))))
+            return split(f.clipped(argument, 32, True, OperationKind.CONVERSION))
+        return dict.fromkeys((S0, S0 + 1) if hard_float else (a, b), Operation(OperationKind.FLOAT, float, (argument,)))
+    return dict.fromkeys((a, b), Operation(OperationKind.OTHER, operator.add, (Word(a), Word(b))))
 
 
 def _operands(instruction: Instruction) -> list[Formula]:
@@ -140,12 +142,14 @@ def _operands(instruction: Instruction) -> list[Formula]:
         return words + ([] if immediate is None or instruction.is_branch else [immediate])
     sources = instruction.sources
     given = instruction.operands[len(instruction.results) :]
-    if len(sources) > sum(isinstance(operand, Register) for operand in given):  # the result is the first source too
+    if len(sources) > sum(
+        isinstance(operand, RegisterOperand) for operand in given
+    ):  # the result is the first source too
         given = instruction.operands
     return [f.SIGNED.read(operand) if isinstance(operand, int) else _shifted(operand) for operand in given]
 
 
-def _shifted(register: Register) -> Formula:
+def _shifted(register: RegisterOperand) -> Formula:
     return 0 if register.number == PC else _shift(register.shift, Word(register.number), register.amount)
 
 
@@ -206,12 +210,12 @@ def _of_integers(instruction: Instruction, operands: list[Any], places: list[int
         case "orr" | "or" | "orn":
             return f.either(x, f.inverted(y) if name == "orn" else y)
         case "eor" | "xor":
-            return Operation(Kind.BITWISE, operator.xor, (x, y))
+            return Operation(OperationKind.BITWISE, operator.xor, (x, y))
         case "mvn":
             return f.inverted(x)
         case "slt" | "sltu":
             compared = bits(x, 0, 32, name == "slt"), bits(y, 0, 32, name == "slt")
-            return Operation(Kind.COMPARISON, lambda x, y: (x < y) * 1, compared)
+            return Operation(OperationKind.COMPARISON, lambda x, y: (x < y) * 1, compared)
         case "sdiv" | "udiv" | "div" | "divu" | "rem" | "remu":
             divide = f.remainder if name.startswith("rem") else f.quotient
             return divide(bits(x, 0, 32, "u" not in name), bits(y, 0, 32, "u" not in name))
@@ -289,13 +293,13 @@ def _of_floats(instruction: Instruction) -> Formula | None:
         to, source = instruction.variant.split(".")
         scale = 2.0 ** (instruction.immediate or 0)
         if to[0] != "f":
-            value = Operation(Kind.FLOAT, lambda x: x * scale, (arguments[0],))
-            return f.clipped(value, int(to[1:]), to[0] == "s", Kind.CONVERSION)
+            value = Operation(OperationKind.FLOAT, lambda x: x * scale, (arguments[0],))
+            return f.clipped(value, int(to[1:]), to[0] == "s", OperationKind.CONVERSION)
         if source[0] != "f":
             whole = bits(Word(instruction.sources[0]), 0, int(source[1:]), source[0] == "s")
-            return Operation(Kind.FLOAT, lambda x: x / scale, (whole,))
+            return Operation(OperationKind.FLOAT, lambda x: x / scale, (whole,))
     if found := re.fullmatch("f?n?ml?([as])", name):
         sign = 1 if found[1] == "a" else -1
         addend = Bits(Word(instruction.results[-1]), f.DOUBLE if len(instruction.results) == 2 else f.FLOAT)
-        return Operation(Kind.FLOAT, lambda a, x, y: a + sign * x * y, (addend, *arguments))
-    return Operation(Kind.FLOAT, _FLOAT_FUNCTIONS.get(name, lambda *values: sum(values)), tuple(arguments))
+        return Operation(OperationKind.FLOAT, lambda a, x, y: a + sign * x * y, (addend, *arguments))
+    return Operation(OperationKind.FLOAT, _FLOAT_FUNCTIONS.get(name, lambda *values: sum(values)), tuple(arguments))

@@ -9,11 +9,12 @@ import numpy as np
 from harness.calling.conditions import Conditions
 from harness.calling.values import Array
 from harness.checks.candidates import Candidates
-from harness.checks.trial import Batch, Trial, Verdict
+from harness.checks.trial import Ruling, Trial
 from harness.checks.why.runs import Unclear
 from harness.errors import Fault
-from harness.results import LayerResults, Results
-from harness.target import Rehearsal
+from harness.target.listening import Batch
+from harness.target.rehearsal import Rehearsal
+from harness.target.results import LayerResults, Results
 
 _MOST_POINTS = 16  # on the way between two inputs, that are run at once
 _POINT_CYCLES = 400_000  # that they may take together
@@ -25,11 +26,11 @@ class NoAnswer(Unclear):
     """The reference knows only the check's own inputs, as an array does."""
 
 
-class Point(NamedTuple):
+class TriedInput(NamedTuple):
     """An input that has been run. It is one row, or the rows of a stream, of which the last is looked at."""
 
     case: Batch
-    verdict: Verdict
+    verdict: Ruling
     row: int  # in the verdict
     fails: bool
 
@@ -53,16 +54,16 @@ class Judge:
         self.instructions = 0  # that have run so far
         self.threshold: float | None = None  # if set, an input fails only by an error that is larger
 
-    def point(self, case: Batch, judges: bool = True) -> Point | None:
+    def point(self, case: Batch, judges: bool = True) -> TriedInput | None:
         """None if the input is not valid, or if the firmware faults."""
         return self.points([case], judges)[0]
 
-    def points(self, cases: list[Batch], judges: bool = True) -> list[Point | None]:
+    def points(self, cases: list[Batch], judges: bool = True) -> list[TriedInput | None]:
         """Unless it `judges`, every input passes."""
         trial = self.trial
         if trial.stream and len(cases) > 1:
             return [self.point(case, judges) for case in cases]
-        found: list[Point | None] = [None] * len(cases)
+        found: list[TriedInput | None] = [None] * len(cases)
         batch, valid = trial.valid(tuple(np.concatenate(arrays) for arrays in zip(*cases, strict=True)))
         if not len(batch[0]) or (trial.stream and len(batch[0]) < len(cases[0][0])):
             return found
@@ -72,7 +73,7 @@ class Judge:
             return found if len(cases) == 1 else [self.point(case, judges) for case in cases]
         self.instructions += int(results.counts.sum())
         self.width = 1 if trial.stream else int(np.clip(_POINT_CYCLES // results.counts.max(), 1, _MOST_POINTS))
-        verdict = Verdict(results, np.zeros(len(batch[0]), bool), lambda _: ("", []), list)
+        verdict = Ruling(results, np.zeros(len(batch[0]), bool), lambda _: ("", []), list)
         try:
             verdict = trial.rule.judge(batch, results, False) if judges else verdict
         except Exception as error:  # the user's code, which may be written for its own data alone
@@ -83,9 +84,9 @@ class Judge:
             verdict.failed = verdict.failed & ~(verdict.errors <= self.threshold)
         if trial.stream:
             row = int(verdict.failed.argmax()) if verdict.failed.any() else len(batch[0]) - 1
-            return [Point(tuple(array[: row + 1] for array in batch), verdict, row, bool(verdict.failed[row]))]
+            return [TriedInput(tuple(array[: row + 1] for array in batch), verdict, row, bool(verdict.failed[row]))]
         for row, number in enumerate(range(len(cases)) if valid is None else valid.tolist()):
-            found[number] = Point(cases[number], verdict, row, bool(verdict.failed[row]))
+            found[number] = TriedInput(cases[number], verdict, row, bool(verdict.failed[row]))
         return found
 
     def _run(self, batch: Batch) -> Results:
@@ -112,7 +113,7 @@ class Judge:
         yield _each_row(tuple(fresh), rows)
 
 
-def find(judge: Judge, failing: Point, passing: Point) -> tuple[Point, Point]:
+def find(judge: Judge, failing: TriedInput, passing: TriedInput) -> tuple[TriedInput, TriedInput]:
     """Bring two inputs together. Where the precondition allows, they end one step apart in one element."""
     for _ in range(_MOST_ROUNDS):
         between = _between(failing.case, passing.case, judge.width)
@@ -134,7 +135,7 @@ def find(judge: Judge, failing: Point, passing: Point) -> tuple[Point, Point]:
     return failing, passing
 
 
-def along(judge: Judge, start: Batch, towards: Batch, factors: list[float]) -> list[Point]:
+def along(judge: Judge, start: Batch, towards: Batch, factors: list[float]) -> list[TriedInput]:
     """The valid inputs at so many times the way from one input to another, held to the Inputs' bounds."""
     cases = {}
     for factor in factors:
@@ -147,13 +148,13 @@ def along(judge: Judge, start: Batch, towards: Batch, factors: list[float]) -> l
     return [point for point in judge.points(list(cases.values())) if point]
 
 
-def passing_rows(judge: Judge, most: int) -> list[Point]:
+def passing_rows(judge: Judge, most: int) -> list[TriedInput]:
     """Some of the check's own rows that pass."""
     points = judge.points(_each_row(judge.trial.sample.rows(most), 1)) if judge.trial.sample.seen else []
     return [point for point in points if point and not point.fails]
 
 
-def passing_inputs(judge: Judge, case: Batch) -> Iterator[Point]:
+def passing_inputs(judge: Judge, case: Batch) -> Iterator[TriedInput]:
     for group in judge.others(case):
         for start in range(0, len(group), judge.width):
             yield from (

@@ -7,20 +7,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from harness.checks.why.runs import Run
+from harness.checks.why.runs import TracedRun
 from harness.firmware.image import Image
 from harness.firmware.lines import Line
 from harness.firmware.scopes import Local, locals_at
 from harness.firmware.source import assigned_in, code_of, text_of
 from harness.firmware.symbols import MEMORY_ROUTINE
 from harness.isa.instruction_set import place
-from harness.target import as_text
+from harness.text import as_text
 
 _MOST_CHARACTERS = 80  # of a line of source
 _MOST_FRAMES = 6
 
 
-class Place(NamedTuple):
+class SourcePlace(NamedTuple):
     moment: int  # that of the call, if the one that was asked about is in a library
     line: Line | None
     function: str
@@ -40,13 +40,13 @@ class Place(NamedTuple):
         return f"{self.where} in {self.function}" + f":  {text}" * bool(text)
 
 
-def place_of(run: Run, moment: int) -> Place:
+def place_of(run: TracedRun, moment: int) -> SourcePlace:
     """Code in a library, or without lines, gives the place of its caller."""
     first = next(_places(run, moment))
     return next((place for place in _places(run, moment) if not _is_library(place)), first)
 
 
-def callers_of(run: Run, moment: int) -> list[str]:
+def callers_of(run: TracedRun, moment: int) -> list[str]:
     """The calls that lead to `place_of` the moment, innermost first, with those that were inlined."""
     places = list(islice(dropwhile(_is_library, _places(run, moment)), _MOST_FRAMES + 1))
     return [
@@ -55,7 +55,7 @@ def callers_of(run: Run, moment: int) -> list[str]:
     ]
 
 
-def _places(run: Run, moment: int) -> Iterator[Place]:
+def _places(run: TracedRun, moment: int) -> Iterator[SourcePlace]:
     """That of the moment, and then those of all the calls that are open."""
     image = run.sites.image
     while "_case_" in getattr(image.function_at(run.site(moment).address), "name", ""):  # Thumb-1's switch is no call
@@ -66,10 +66,10 @@ def _places(run: Run, moment: int) -> Iterator[Place]:
         line = _line_of(image, address)
         for name, call in image.lines.inlined_at(address):
             if not (line and re.search(r"(?i)\b_*asm_*\b", code_of(line))):  # such a function stands for an instruction
-                yield Place(at, line, name, address)
+                yield SourcePlace(at, line, name, address)
             line = call
         symbol = image.function_at(address)
-        yield Place(at, line, symbol.source_name if symbol else "unknown code", address)
+        yield SourcePlace(at, line, symbol.source_name if symbol else "unknown code", address)
         at = run.caller(at)
 
 
@@ -83,14 +83,14 @@ def _line_of(image: Image, address: int) -> Line | None:
     return line
 
 
-def _is_library(place: Place) -> bool:
+def _is_library(place: SourcePlace) -> bool:
     """Intrinsics, such as __SSAT, and the templates of C++'s own library count too."""
     if place.line is None or place.function.startswith("__") or MEMORY_ROUTINE.fullmatch(place.function):
         return True
     return re.search(r"/include/c\+\+/|/libcxx/|^/rustc/", place.line.path) is not None
 
 
-def variable_of(run: Run, at: Place) -> Local | None:
+def variable_of(run: TracedRun, at: SourcePlace) -> Local | None:
     """The local variable that gets an instruction's result: by the text of its line, or else by its register."""
     image = run.sites.image
     instruction = run.site(at.moment).instruction
@@ -101,7 +101,7 @@ def variable_of(run: Run, at: Place) -> Local | None:
     return next(iter([local for local in held if local in named] or named or held), None)
 
 
-def pass_of(run: Run, moment: int) -> str:
+def pass_of(run: TracedRun, moment: int) -> str:
     """On which pass of its loop an instruction runs, as a phrase. It is empty outside a loop."""
     row, depth = run.row_of(moment), run.depths[moment]
     outside = np.flatnonzero(run.depths[row.start : row.stop] < depth) + row.start

@@ -9,19 +9,19 @@ from harness.calling.conditions import Conditions
 from harness.calling.layers import Tap
 from harness.calling.rows import unpack_results
 from harness.calling.values import Array
-from harness.checks.trial import Batch
 from harness.checks.why.formulas import Reading, View
-from harness.checks.why.runs import Alignment, Run, Sites, Unclear
+from harness.checks.why.runs import Alignment, Sites, TracedRun, Unclear
 from harness.checks.why.walk import Walk
 from harness.isa.trace import STARTS_ROW, Trace
-from harness.target import Rehearsal
+from harness.target.listening import Batch
+from harness.target.rehearsal import Rehearsal
 
 MOST_INSTRUCTIONS = 24_000_000  # in one trace, which takes about 40 bytes for each
 
 _READINGS = {"i": Reading.SIGNED, "u": Reading.UNSIGNED, "b": Reading.UNSIGNED, "f": Reading.FLOAT}
 
 
-class Replay:
+class Tracer:
     """The runs of one model. Its rehearsal must be traceable."""
 
     def __init__(self, rehearsal: Rehearsal, stream: bool) -> None:
@@ -39,7 +39,7 @@ class Replay:
 
     def run(
         self, case: Batch, counts: Array | None, conditions: Conditions | None = None, *, last_row_only: bool = False
-    ) -> Run:
+    ) -> TracedRun:
         """`counts` are the instructions of the case's rows."""
         assert counts is not None
         if (count := int(counts.sum())) > MOST_INSTRUCTIONS:
@@ -51,7 +51,7 @@ class Replay:
             raise Unclear("it ran differently when it was traced")
         if last_row_only or self._layers:
             trace = replace(trace, entries=trace.entries[np.flatnonzero(trace.entries[:, 0] & STARTS_ROW)[-1] :])
-        return Run(self._sites, _last_call(trace, self._layers) if self._layers else trace)
+        return TracedRun(self._sites, _last_call(trace, self._layers) if self._layers else trace)
 
     def walk(
         self, alignment: Alignment, output: int, element: int, values: tuple[Array, Array], *, to_the_end: bool = False

@@ -82,7 +82,7 @@ class Sites:
         return name[0] != "$" and meanings.ROUTINE.fullmatch(name) is not None
 
 
-class Run:
+class TracedRun:
     """One trace."""
 
     def __init__(self, sites: Sites, trace: Trace) -> None:
@@ -218,7 +218,7 @@ class Parting(NamedTuple):
 class Alignment:
     """Matches the moments of two runs. After a branch, they meet again where every way from that branch must pass."""
 
-    def __init__(self, first: Run, second: Run) -> None:
+    def __init__(self, first: TracedRun, second: TracedRun) -> None:
         self.runs = first, second
         self.partings: list[Parting] = []
         self._joins: dict[int, int] = {}
@@ -300,7 +300,7 @@ def _unpacked(way: int) -> tuple[int, int]:
     return way >> 32, (way + (1 << 31)) % (1 << 32) - (1 << 31)
 
 
-def _rejoin(run: Run, branch: int, join: int) -> int:
+def _rejoin(run: TracedRun, branch: int, join: int) -> int:
     depth = run.depths[branch]
 
     def meets(span: slice) -> Array:

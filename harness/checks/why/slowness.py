@@ -4,13 +4,14 @@ from collections import Counter
 
 import numpy as np
 
-from harness.checks.trial import Batch, Trial
-from harness.checks.why.neighbours import Judge, Point
+from harness.checks.trial import Trial
+from harness.checks.why.neighbours import Judge, TriedInput
 from harness.checks.why.places import callers_of, place_of
-from harness.checks.why.replay import Replay
-from harness.checks.why.runs import Alignment, Run, Unclear
+from harness.checks.why.replay import Tracer
+from harness.checks.why.runs import Alignment, TracedRun, Unclear
 from harness.firmware.lines import Line
-from harness.target import Rehearsal
+from harness.target.listening import Batch
+from harness.target.rehearsal import Rehearsal
 
 _MOST_ROWS = 32  # from which the typical one is taken
 _FEWEST_ROWS = 5
@@ -30,7 +31,7 @@ def explain(trial: Trial, rehearsal: Rehearsal, case: Batch) -> list[str]:
         return [f"no loop or branch makes this input slow, as {tried}"] if others else []
     # A search is drawn to slow inputs, so the middle one of all that it has tried may be as slow as this.
     typical = quicker[len(quicker) // 2]
-    replay = Replay(rehearsal, trial.stream)
+    replay = Tracer(rehearsal, trial.stream)
     slow_run, typical_run = (replay.run(p.case, p.instructions(), last_row_only=True) for p in (slow, typical))
     extra = _extra_by_site(Alignment(slow_run, typical_run))
 
@@ -57,7 +58,7 @@ def explain(trial: Trial, rehearsal: Rehearsal, case: Batch) -> list[str]:
     return [str(place), f"{what}, {share}", *callers_of(slow_run, place.moment)]
 
 
-def _count(point: Point) -> int:
+def _count(point: TriedInput) -> int:
     return int(point.instructions()[-1])
 
 
@@ -75,7 +76,7 @@ def _extra_by_site(alignment: Alignment) -> Counter[int]:
     return Counter({number: count for number, count in extra.items() if count})
 
 
-def _inside_routines(run: Run, mask: np.ndarray) -> dict[int, int]:
+def _inside_routines(run: TracedRun, mask: np.ndarray) -> dict[int, int]:
     if run.entries is None:
         return {}
     hidden = np.diff(run.entries, append=len(run.trace.entries)) - 1

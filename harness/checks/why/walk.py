@@ -13,8 +13,8 @@ from typing import Any
 from harness.checks.why import formulas as f
 from harness.checks.why import meanings
 from harness.checks.why.cursor import Cursor, Pair, least_movement, movement, read_both, size_of
-from harness.checks.why.findings import OVERFLOWS, Cause, Finding
-from harness.checks.why.formulas import Bits, Carry, Formula, Kind, Loaded, Operation, Reading, View, Word
+from harness.checks.why.findings import OVERFLOWS, Cause, Explanation
+from harness.checks.why.formulas import Bits, Carry, Formula, Loaded, Operation, OperationKind, Reading, View, Word
 from harness.checks.why.runs import FLAGS, Alignment
 from harness.isa.instruction_set import place
 
@@ -32,7 +32,7 @@ class Walk(Cursor):
     def __init__(self, alignment: Alignment, *, to_the_end: bool = False) -> None:
         """With `to_the_end`, no overflow stops it."""
         super().__init__(alignment)
-        self.findings: list[Finding] = []
+        self.findings: list[Explanation] = []
         self.origin: int | None = None  # the address of the memory, never written, that the difference came from
         self.is_complete = False  # it has reached something that the run was given
         self._alignment = alignment
@@ -44,7 +44,7 @@ class Walk(Cursor):
         self._is_direct = True  # the jump has come all the way as a number, and was never cancelled
         self._expects_carry = False  # the next wrap is that of a lower half
         self._follows_carry = False  # the next sum is a lower half, whose carry has differed
-        self._narrowing: Finding | None = None  # an earlier cast to the same width may still take its place
+        self._narrowing: Explanation | None = None  # an earlier cast to the same width may still take its place
         self._cut_at: int | None = None  # the moment of the last cast that was met
 
     def from_output(self, register: int | None, addresses: Pair, view: View, words: Pair) -> None:
@@ -146,7 +146,7 @@ class Walk(Cursor):
         compared = self.comparison(parting)
         if compared is None:
             self._move_to(parting.branch)
-            self.findings.append(Finding(Cause.BRANCH, parting.branch[0], math.nan, math.nan, weight=jump))
+            self.findings.append(Explanation(Cause.BRANCH, parting.branch[0], math.nan, math.nan, weight=jump))
             instruction = self._runs[0].site(parting.branch[0]).instruction
             if instruction.access or instruction.table:
                 return self._address()
@@ -156,7 +156,7 @@ class Walk(Cursor):
         self._field = f.SIGNED
         growth = jump / max(size_of(values[0] - values[1]), 1)
         source = moments[0] if is_inside else None
-        self.findings.append(Finding(Cause.BRANCH, self._at[0], *values, weight=growth, source=source, limit=limit))
+        self.findings.append(Explanation(Cause.BRANCH, self._at[0], *values, weight=growth, source=source, limit=limit))
         return formula, read
 
     # Within one instruction.
@@ -205,24 +205,29 @@ class Walk(Cursor):
         if kind in f.WRAPPING and view and not view.is_float:
             return self._wrapping(formula, view, is_own_range=False)
         operands = list(map(self._values, arguments))
-        if kind in (Kind.BITWISE, Kind.MASK):
+        if kind in (OperationKind.BITWISE, OperationKind.MASK):
             return self._bitwise(formula, operands, view or f.SIGNED)
 
         results = self._values(formula)
-        if view and not view.is_float and kind not in (Kind.FLOAT, Kind.OTHER) and not self._narrowing:
+        if (
+            view
+            and not view.is_float
+            and kind not in (OperationKind.FLOAT, OperationKind.OTHER)
+            and not self._narrowing
+        ):
             whole = View(0, view.top, view.reading)
             self._check_range(Cause.WRAP, whole, results, results[0] - results[1], kind)
         self._settle(source=self._at[0])
-        if kind is Kind.QUOTIENT and abs(results[0] - results[1]) == 1:
+        if kind is OperationKind.QUOTIENT and abs(results[0] - results[1]) == 1:
             self._note(Cause.ROUNDING, results)
-        if kind is Kind.FLOAT and not abs(results[0]) <= _LARGEST_FLOAT:
+        if kind is OperationKind.FLOAT and not abs(results[0]) <= _LARGEST_FLOAT:
             self._check_finite(operands, results)
         if (number := self._dominant(formula, operands, None)) is None:
             return None
-        if kind is Kind.COMPARISON:
+        if kind is OperationKind.COMPARISON:
             return self._compared(formula, operands, number)
         if kind in f.CLIPPING and not operands[1][0] <= operands[0][0] <= operands[2][0]:
-            cause = Cause.SATURATION if kind is Kind.SATURATION else Cause.CONVERSION
+            cause = Cause.SATURATION if kind is OperationKind.SATURATION else Cause.CONVERSION
             self._note(cause, operands[0], weight=0.5, limit=results[0])
         return arguments[number], None
 
@@ -233,7 +238,7 @@ class Walk(Cursor):
                 continue
             mask &= (1 << view.top) - 1
             width = (mask & -mask).bit_length()
-            if formula.kind is Kind.MASK and 0 < mask < 1 << view.top - 1 and not mask & mask + 1:
+            if formula.kind is OperationKind.MASK and 0 < mask < 1 << view.top - 1 and not mask & mask + 1:
                 return f.bits(arguments[1 - index], 0, mask.bit_length(), False), view
             if formula.function is operator.xor and width in (8, 16, 32) and mask + (mask & -mask) == 1 << view.top:
                 # That is how compilers add 128 to a byte.
@@ -275,7 +280,7 @@ class Walk(Cursor):
         """`is_own_range` says that this instruction cuts the result to the view, and not a later one."""
         arguments = formula.arguments
         operands = list(map(self._values, arguments))
-        if formula.kind is Kind.SHIFT and operands[1][0] == operands[1][1] <= view.low:
+        if formula.kind is OperationKind.SHIFT and operands[1][0] == operands[1][1] <= view.low:
             inner = view._replace(low=view.low - operands[1][0])
             if view.top != 32 or not isinstance(arguments[0], Word):  # it only moves the bits
                 return arguments[0], inner
@@ -354,24 +359,30 @@ class Walk(Cursor):
             n: movement(view, (f.apply(formula, [*passing[:n], operands[n][0], *passing[n + 1 :]]), base))
             for n in moving
         }
-        if formula.kind in (Kind.COMPARISON, Kind.MASK, Kind.BITWISE):
+        if formula.kind in (OperationKind.COMPARISON, OperationKind.MASK, OperationKind.BITWISE):
             effects = {n: movement(view, operands[n]) for n in moving}
         moved = movement(view, (f.apply(formula, [values[0] for values in operands]), base))
         largest = max(moving, key=lambda n: (size_of(effects[n]), effects[n] * moved > 0))
-        is_sum = formula.kind in (Kind.SUM, Kind.DIFFERENCE) or formula.function is operator.or_
+        is_sum = formula.kind in (OperationKind.SUM, OperationKind.DIFFERENCE) or formula.function is operator.or_
         if not is_sum or size_of(effects[largest]) <= _CANCELLED * size_of(moved) or self._to_the_end:
             return largest
         # One term has stepped and the other has wrapped to make up for it, like the halves of a 64-bit number.
         self._settle()
         self._expects_carry = True
         wraps_at_a_power = [n for n in moving if not _is_power_of_two(effects[n])]
-        self._is_direct &= len(wraps_at_a_power) == 1 and formula.kind is not Kind.DIFFERENCE
+        self._is_direct &= len(wraps_at_a_power) == 1 and formula.kind is not OperationKind.DIFFERENCE
         return wraps_at_a_power[0] if len(wraps_at_a_power) == 1 else largest
 
     # Findings.
 
     def _check_range(
-        self, cause: Cause, view: View, words: Pair, exact: int, kind: Kind | None = None, is_echo: bool = False
+        self,
+        cause: Cause,
+        view: View,
+        words: Pair,
+        exact: int,
+        kind: OperationKind | None = None,
+        is_echo: bool = False,
     ) -> None:
         """`exact` is by how much the exact result differs between the runs."""
         moved, passing = movement(view, words), view.read(words[1])
@@ -379,9 +390,9 @@ class Walk(Cursor):
             growth = abs(moved / (exact or 1))
             self._note(cause, (passing + exact, passing), view, weight=min(growth, 2) if is_echo else growth, kind=kind)
 
-    def _finding(self, cause: Cause, values: Pair, view: View, weight: float, **more: Any) -> Finding:
+    def _finding(self, cause: Cause, values: Pair, view: View, weight: float, **more: Any) -> Explanation:
         is_sure = cause in OVERFLOWS and weight >= _SURE_GROWTH and self._reader_proves and self._is_direct
-        return Finding(
+        return Explanation(
             cause, self._at[0], *values, view, is_sure, weight, reader=self._reader, field=self._field, **more
         )
 
@@ -393,7 +404,7 @@ class Walk(Cursor):
             self._keep(replace(self._narrowing, source=source))
             self._narrowing = None
 
-    def _keep(self, finding: Finding) -> None:
+    def _keep(self, finding: Explanation) -> None:
         if finding.cause in OVERFLOWS and self._expects_carry:
             self._expects_carry = False
             return

@@ -2,15 +2,15 @@
 
 import numpy as np
 
-from harness.checks.trial import Batch
 from harness.checks.why.attribution import attribute
-from harness.checks.why.findings import Cause, Finding
+from harness.checks.why.findings import Cause, Explanation
 from harness.checks.why.formulas import Reading
-from harness.checks.why.places import Place, callers_of, pass_of, place_of, variable_of
-from harness.checks.why.runs import Run
+from harness.checks.why.places import SourcePlace, callers_of, pass_of, place_of, variable_of
+from harness.checks.why.runs import TracedRun
+from harness.target.listening import Batch
 
 
-def describe(run: Run, finding: Finding, passes: str) -> list[str]:
+def describe(run: TracedRun, finding: Explanation, passes: str) -> list[str]:
     """The place, what happens there, and the calls that lead to it. `passes` tells of the passing input."""
     finding, place = attribute(run, finding)
     text = _what(run, finding, place) + pass_of(run, place.moment)
@@ -53,11 +53,11 @@ def number(value: float) -> str:
     return f"{value:,}" if isinstance(value, int) else f"{value:,.9g}"
 
 
-def _sign(finding: Finding) -> str:
+def _sign(finding: Explanation) -> str:
     return "unsigned" if finding.view.reading is Reading.UNSIGNED else "signed"
 
 
-def _name_of(run: Run, finding: Finding, place: Place) -> str:
+def _name_of(run: TracedRun, finding: Explanation, place: SourcePlace) -> str:
     """That of the variable which gets the value, if its type has the very range that was left."""
     variable = variable_of(run, place)
     kind = "u" if finding.view.reading is Reading.UNSIGNED else "i"
@@ -66,7 +66,7 @@ def _name_of(run: Run, finding: Finding, place: Place) -> str:
     return variable.name if 8 * variable.type.size == finding.view.width else ""
 
 
-def _what(run: Run, finding: Finding, place: Place) -> str:
+def _what(run: TracedRun, finding: Explanation, place: SourcePlace) -> str:
     value, passing = number(finding.value), number(finding.passing)
     room = f"{finding.view.width} {_sign(finding)} bits"
     limit = number(finding.limit or 0)

@@ -36,8 +36,8 @@ class Unit(msgspec.Struct, eq=False, dict=True):
     object_file: bytes
 
     @cached_property
-    def loaded(self) -> compiler.Loaded:
-        return compiler.Loaded(self.object_file)
+    def loaded(self) -> compiler.LoadedUnit:
+        return compiler.LoadedUnit(self.object_file)
 
     @cached_property
     def blocks(self) -> set[int]:

@@ -44,7 +44,7 @@ def compile_unit(text: str) -> bytes:
     return bytes(machine.emit_object(module))
 
 
-class Loaded:
+class LoadedUnit:
     """A unit's code in memory, for as long as this object lives."""
 
     def __init__(self, object_file: bytes) -> None:

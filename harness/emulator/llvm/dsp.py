@@ -7,7 +7,7 @@ a wider signed type, as there, and then cut or saturated.
 from harness.emulator.llvm.emitter import Emitter
 from harness.emulator.llvm.ir import Value, joined
 from harness.emulator.llvm.thumb import means, operand, saturated, write_long
-from harness.isa.instruction import Register
+from harness.isa.instruction import RegisterOperand
 
 
 def _lanes(value: Value, bits: int, signed: bool) -> list[Value]:
@@ -24,13 +24,15 @@ def _half(value: Value, which: str) -> Value:
     return _lanes(value, 16, True)[which == "t"]
 
 
-def _write_noting_overflow(cpu: Emitter, d: Register, exact: Value) -> None:
+def _write_noting_overflow(cpu: Emitter, d: RegisterOperand, exact: Value) -> None:
     cpu[d] = result = exact.bits(0, 32)
     cpu["Q"] = cpu["Q"] | (result.sign_extend(64) != exact)
 
 
 @means("(s|q|sh|u|uq|uh)(add8|sub8|add16|sub16|asx|sax)")
-def _parallel(cpu: Emitter, prefix: str, operation: str, d: Register, n: Register, m: Register) -> None:
+def _parallel(
+    cpu: Emitter, prefix: str, operation: str, d: RegisterOperand, n: RegisterOperand, m: RegisterOperand
+) -> None:
     signed = prefix[0] != "u"
     bits = 8 if operation.endswith("8") else 16
     xs, ys = _lanes(cpu[n], bits, signed), _lanes(cpu[m], bits, signed)
@@ -52,12 +54,14 @@ def _parallel(cpu: Emitter, prefix: str, operation: str, d: Register, n: Registe
 
 
 @means("sel")
-def _select_bytes(cpu: Emitter, d: Register, n: Register, m: Register) -> None:
+def _select_bytes(cpu: Emitter, d: RegisterOperand, n: RegisterOperand, m: RegisterOperand) -> None:
     cpu[d] = joined(*(cpu[f"GE{i}"].choose(cpu[n].bits(8 * i, 8), cpu[m].bits(8 * i, 8)) for i in range(4)))
 
 
 @means("q(d?)(add|sub)")
-def _saturating(cpu: Emitter, doubles: str, operation: str, d: Register, m: Register, n: Register) -> None:
+def _saturating(
+    cpu: Emitter, doubles: str, operation: str, d: RegisterOperand, m: RegisterOperand, n: RegisterOperand
+) -> None:
     exact_addend = cpu[n].sign_extend(64) * (2 if doubles else 1)
     addend = saturated(exact_addend, 32, True)
     exact = cpu[m].sign_extend(64) + (addend if operation == "add" else -addend)
@@ -67,19 +71,19 @@ def _saturating(cpu: Emitter, doubles: str, operation: str, d: Register, m: Regi
 
 
 @means("([su])sat16")
-def _saturate_halves(cpu: Emitter, sign: str, d: Register, bits: int, n: Register) -> None:
+def _saturate_halves(cpu: Emitter, sign: str, d: RegisterOperand, bits: int, n: RegisterOperand) -> None:
     cpu[d] = result = _packed([saturated(lane, bits, sign == "s") for lane in _lanes(cpu[n], 16, True)])
     cpu["Q"] = cpu["Q"] | (result != cpu[n])
 
 
 @means("pkh(bt|tb)")
-def _pack_halves(cpu: Emitter, order: str, d: Register, n: Register, m: Register) -> None:
+def _pack_halves(cpu: Emitter, order: str, d: RegisterOperand, n: RegisterOperand, m: RegisterOperand) -> None:
     bottom, top = (cpu[n], operand(cpu, m)) if order == "bt" else (operand(cpu, m), cpu[n])
     cpu[d] = bottom & 0xFFFF | top & 0xFFFF_0000
 
 
 @means("([su])xt(a?)b16")
-def _extend_bytes(cpu: Emitter, sign: str, adds: str, d: Register, *sources: Register) -> None:
+def _extend_bytes(cpu: Emitter, sign: str, adds: str, d: RegisterOperand, *sources: RegisterOperand) -> None:
     lanes = _lanes(operand(cpu, sources[-1]), 8, sign == "s")[::2]
     if adds:
         lanes = [x + y for x, y in zip(_lanes(cpu[sources[0]], 16, True), lanes, strict=True)]
@@ -88,21 +92,29 @@ def _extend_bytes(cpu: Emitter, sign: str, adds: str, d: Register, *sources: Reg
 
 @means("usada?8")
 def _sum_of_absolute_differences(
-    cpu: Emitter, d: Register, n: Register, m: Register, a: Register | None = None
+    cpu: Emitter, d: RegisterOperand, n: RegisterOperand, m: RegisterOperand, a: RegisterOperand | None = None
 ) -> None:
     pairs = zip(_lanes(cpu[n], 8, False), _lanes(cpu[m], 8, False), strict=True)
     cpu[d] = sum(((x - y).intrinsic("abs", flag="false") for x, y in pairs), operand(cpu, a or 0))
 
 
 @means("umaal")
-def _multiply_accumulate_twice(cpu: Emitter, low: Register, high: Register, n: Register, m: Register) -> None:
+def _multiply_accumulate_twice(
+    cpu: Emitter, low: RegisterOperand, high: RegisterOperand, n: RegisterOperand, m: RegisterOperand
+) -> None:
     x, y, first, second = (cpu[register].zero_extend(64) for register in (n, m, low, high))
     write_long(cpu, low, high, x * y + first + second)
 
 
 @means("sm(?:ul|la)([btw])([bt])")
 def _multiply_halves(
-    cpu: Emitter, x: str, y: str, d: Register, n: Register, m: Register, a: Register | None = None
+    cpu: Emitter,
+    x: str,
+    y: str,
+    d: RegisterOperand,
+    n: RegisterOperand,
+    m: RegisterOperand,
+    a: RegisterOperand | None = None,
 ) -> None:
     if x == "w":
         product = (cpu[n].sign_extend(64) * _half(cpu[m], y).sign_extend(64)).asr(16)
@@ -116,13 +128,13 @@ def _multiply_halves(
 
 @means("smlal([bt])([bt])")
 def _multiply_halves_long(
-    cpu: Emitter, x: str, y: str, low: Register, high: Register, n: Register, m: Register
+    cpu: Emitter, x: str, y: str, low: RegisterOperand, high: RegisterOperand, n: RegisterOperand, m: RegisterOperand
 ) -> None:
     product = _half(cpu[n], x) * _half(cpu[m], y)
     write_long(cpu, low, high, joined(cpu[low], cpu[high]) + product.sign_extend(64))
 
 
-def _dual_product(cpu: Emitter, operation: str, swaps: str, n: Register, m: Register) -> Value:
+def _dual_product(cpu: Emitter, operation: str, swaps: str, n: RegisterOperand, m: RegisterOperand) -> Value:
     xs, ys = _lanes(cpu[n], 16, True), _lanes(cpu[m], 16, True)[:: -1 if swaps else 1]
     bottom, top = (x.sign_extend(64) * y.sign_extend(64) for x, y in zip(xs, ys, strict=True))
     return bottom + top if operation == "a" else bottom - top
@@ -130,21 +142,39 @@ def _dual_product(cpu: Emitter, operation: str, swaps: str, n: Register, m: Regi
 
 @means("sm[ul]([as])d(x?)")
 def _dual(
-    cpu: Emitter, operation: str, swaps: str, d: Register, n: Register, m: Register, a: Register | None = None
+    cpu: Emitter,
+    operation: str,
+    swaps: str,
+    d: RegisterOperand,
+    n: RegisterOperand,
+    m: RegisterOperand,
+    a: RegisterOperand | None = None,
 ) -> None:
     _write_noting_overflow(cpu, d, _dual_product(cpu, operation, swaps, n, m) + operand(cpu, a or 0).sign_extend(64))
 
 
 @means("sml([as])ld(x?)")
 def _dual_long(
-    cpu: Emitter, operation: str, swaps: str, low: Register, high: Register, n: Register, m: Register
+    cpu: Emitter,
+    operation: str,
+    swaps: str,
+    low: RegisterOperand,
+    high: RegisterOperand,
+    n: RegisterOperand,
+    m: RegisterOperand,
 ) -> None:
     write_long(cpu, low, high, joined(cpu[low], cpu[high]) + _dual_product(cpu, operation, swaps, n, m))
 
 
 @means("smm(ul|la|ls)(r?)")
 def _most_significant_word(
-    cpu: Emitter, operation: str, rounds: str, d: Register, n: Register, m: Register, a: Register | None = None
+    cpu: Emitter,
+    operation: str,
+    rounds: str,
+    d: RegisterOperand,
+    n: RegisterOperand,
+    m: RegisterOperand,
+    a: RegisterOperand | None = None,
 ) -> None:
     product = cpu[n].sign_extend(64) * cpu[m].sign_extend(64)
     exact = (operand(cpu, a or 0).zero_extend(64) << 32) + (-product if operation == "ls" else product)

@@ -12,11 +12,11 @@ from typing import NamedTuple
 from harness.emulator import meter, steps
 from harness.emulator import registers as r
 from harness.emulator.code import KnownBlock
-from harness.emulator.llvm.frame import FLAGS, Frame, Variable
+from harness.emulator.llvm.frame import FLAGS, Frame, VariableKey
 from harness.emulator.llvm.guards import Guards, Proofs
 from harness.emulator.llvm.ir import Value
 from harness.emulator.machine import Runner
-from harness.isa.instruction import PC, Access, Instruction, Register
+from harness.isa.instruction import PC, Access, Instruction, RegisterOperand
 from harness.isa.instruction_set import place
 from harness.timing import cortex_m3, terms
 from harness.timing.model import OperandCost
@@ -43,13 +43,13 @@ class Ending(NamedTuple):
 class _Use:
     """What one instruction does with the variables."""
 
-    reads: set[Variable] = field(default_factory=set)
-    overwrites: set[Variable] = field(default_factory=set)
+    reads: set[VariableKey] = field(default_factory=set)
+    overwrites: set[VariableKey] = field(default_factory=set)
     exit_label: str | None = None
-    flags: dict[Variable, Value] = field(default_factory=dict)  # the lazy ones, as they are before it
+    flags: dict[VariableKey, Value] = field(default_factory=dict)  # the lazy ones, as they are before it
 
 
-class Place(NamedTuple):
+class GuardedMemory(NamedTuple):
     """Guest memory that has been guarded: a host pointer to it, or the bytes if they are constant."""
 
     pointer: str
@@ -61,21 +61,21 @@ class Emitter:
         self.frame = frame
         self.code = frame.code
         self.ending: Ending | None = Ending(False, 0)  # None if the block never reaches its end
-        self.dead_at_start: set[Variable] = set()  # the block overwrites these before it reads them
+        self.dead_at_start: set[VariableKey] = set()  # the block overwrites these before it reads them
         self.compared: tuple[Value, Value] | None = None  # the flags are those of the first less the second
         self.guards = Guards(frame, self.leave_if, proofs)
         self._block = block
         self._meaning = meaning
-        self._values: dict[Variable, Value] = {}
-        self._first_values: dict[Variable, Value] = {}
-        self._flags: dict[Variable, Value] = {}
+        self._values: dict[VariableKey, Value] = {}
+        self._first_values: dict[VariableKey, Value] = {}
+        self._flags: dict[VariableKey, Value] = {}
         self._uses: list[_Use] = []
         self._start_instruction(block.instructions[0])
 
     def _start_instruction(self, instruction: Instruction) -> None:
         self.instruction = instruction
         self._predicate: Value | None = None
-        self._writes: dict[Variable, Value] = {}
+        self._writes: dict[VariableKey, Value] = {}
         self._effects: list[Callable[[], None]] = []
         self._comparison: tuple[Value, Value] | None = None
         self._ending: Ending | None = None
@@ -108,7 +108,7 @@ class Emitter:
         """On each way on from the block's end."""
         self._hand_flags_over(self._flags)
 
-    def at_start(self, variable: Variable) -> Value:
+    def at_start(self, variable: VariableKey) -> Value:
         """A variable as the block found it. The block must have read it."""
         return self._first_values[variable]
 
@@ -122,7 +122,7 @@ class Emitter:
             stride += factor * self._values[variable].offset
         return (stride + 2**31) % 2**32 - 2**31
 
-    def __getitem__(self, key: Register | Variable) -> Value:
+    def __getitem__(self, key: RegisterOperand | VariableKey) -> Value:
         """A register, by its number from the decoder or as an operand, or a flag by its name."""
         variable = _variable(key)
         self._uses[-1].reads.add(variable)
@@ -130,7 +130,7 @@ class Emitter:
             self._values[variable] = self._first_values[variable] = self.frame.get(variable)
         return self._values[variable]
 
-    def __setitem__(self, key: Register | Variable, value: Value | int) -> None:
+    def __setitem__(self, key: RegisterOperand | VariableKey, value: Value | int) -> None:
         variable = _variable(key)
         if not isinstance(value, Value):
             value = self.code.constant(value, "i1" if variable in FLAGS else "i32")
@@ -152,7 +152,7 @@ class Emitter:
         taken = self._predicate if condition is None else condition
         self._ending = Ending(True if taken is None else taken, target)
 
-    def reach(self) -> Place:
+    def reach(self) -> GuardedMemory:
         """Guard the instruction's access to memory, and write its base register back."""
         instruction = self.instruction
         access = instruction.access or instruction.table
@@ -174,17 +174,17 @@ class Emitter:
             self._effects.append(lambda: frame.read_flash(site, address, access.nbytes, self._reads_flash(address)))
         is_constant = not address.terms and access.loads and memory.in_flash(address.offset)
         if is_constant and memory.holds(address.offset, access.nbytes):
-            return Place("", memory.read(address.offset, access.nbytes))
-        return Place(self.guards.pointer(site, address, access.nbytes, not access.loads, self._predicate))
+            return GuardedMemory("", memory.read(address.offset, access.nbytes))
+        return GuardedMemory(self.guards.pointer(site, address, access.nbytes, not access.loads, self._predicate))
 
-    def load(self, at: Place, kind: str, offset: int = 0) -> Value:
+    def load(self, at: GuardedMemory, kind: str, offset: int = 0) -> Value:
         if at.data is None:
             return self.code.load(kind, self.code.at(at.pointer, offset), aligned=False)
         width = {"float": 32, "double": 64}.get(kind) or int(kind[1:])
         number = int.from_bytes(at.data[offset : offset + width // 8], "little")
         return self.code.constant(number, f"i{width}").convert("bitcast", kind)
 
-    def store(self, at: Place, value: Value, offset: int = 0) -> None:
+    def store(self, at: GuardedMemory, value: Value, offset: int = 0) -> None:
         self._effects.append(lambda: self.code.store(value, self.code.at(at.pointer, offset), aligned=False))
 
     def _emit_instruction(self, its_terms: InstructionTerms) -> None:
@@ -269,13 +269,13 @@ class Emitter:
         cycles = cycles if self._predicate is None else self._predicate.choose(cycles, 0)
         self._effects.append(lambda: self.frame.wait(cycles.zero_extend(64), site))
 
-    def _hand_flags_over(self, flags: Mapping[Variable, Value]) -> None:
+    def _hand_flags_over(self, flags: Mapping[VariableKey, Value]) -> None:
         for flag, value in flags.items():
             self.frame.set(flag, self.code.again(value))
 
 
-def _variable(key: Register | Variable) -> Variable:
-    number = key.number if isinstance(key, Register) else key
+def _variable(key: RegisterOperand | VariableKey) -> VariableKey:
+    number = key.number if isinstance(key, RegisterOperand) else key
     if number == PC:  # the instructions that may name it see to it themselves
         raise Declined
     return number if isinstance(number, str) or r.APSR <= number < r.COUNT else place(number)

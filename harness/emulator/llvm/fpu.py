@@ -18,7 +18,7 @@ from harness.emulator import registers as r
 from harness.emulator.llvm.emitter import Declined, Emitter
 from harness.emulator.llvm.ir import Value, joined
 from harness.emulator.llvm.thumb import condition_passed, means
-from harness.isa.instruction import S0, Register
+from harness.isa.instruction import S0, RegisterOperand
 
 _INEXACT = 1 << 4  # in FPSCR
 _LEAST_NORMAL = {"float": 2.0**-126, "double": sys.float_info.min}
@@ -50,16 +50,16 @@ def _means(pattern: str) -> Callable[[Callable[..., None]], Callable[..., None]]
     return register
 
 
-def _bits(cpu: Emitter, register: Register) -> Value:
+def _bits(cpu: Emitter, register: RegisterOperand) -> Value:
     words = [cpu[register.number + half].convert("bitcast", "i32") for half in range(1 + register.is_double)]
     return joined(*words)
 
 
-def _get(cpu: Emitter, register: Register) -> Value:
+def _get(cpu: Emitter, register: RegisterOperand) -> Value:
     return _bits(cpu, register).convert("bitcast", "double") if register.is_double else cpu[register]
 
 
-def _set(cpu: Emitter, register: Register, value: Value) -> None:
+def _set(cpu: Emitter, register: RegisterOperand, value: Value) -> None:
     """The value is a float, or the bits of one."""
     if register.is_double:
         for half in range(2):
@@ -79,7 +79,7 @@ def _is_tiny(value: Value) -> Value:
     return value.intrinsic("fabs").compare("ole", _LEAST_NORMAL[value.kind])
 
 
-def _unpack(cpu: Emitter, register: Register) -> Value:
+def _unpack(cpu: Emitter, register: RegisterOperand) -> Value:
     """An operand of arithmetic."""
     value = _get(cpu, register)
     if cpu.frame.mode & r.FLUSH_TO_ZERO:
@@ -113,25 +113,29 @@ def _product(cpu: Emitter, x: Value, y: Value) -> Value:
 
 
 @_means("v(add|sub)")
-def _add(cpu: Emitter, name: str, d: Register, n: Register, m: Register) -> None:
+def _add(cpu: Emitter, name: str, d: RegisterOperand, n: RegisterOperand, m: RegisterOperand) -> None:
     _set(cpu, d, _sum(cpu, _unpack(cpu, n), _unpack(cpu, m) if name == "add" else -_unpack(cpu, m)))
 
 
 @_means("v(n?)mul")
-def _multiply(cpu: Emitter, negates: str, d: Register, n: Register, m: Register) -> None:
+def _multiply(cpu: Emitter, negates: str, d: RegisterOperand, n: RegisterOperand, m: RegisterOperand) -> None:
     product = _product(cpu, _unpack(cpu, n), _unpack(cpu, m))
     _set(cpu, d, -product if negates else product)
 
 
 @_means("v(n?)ml([as])")
-def _multiply_accumulate(cpu: Emitter, negates: str, kind: str, d: Register, n: Register, m: Register) -> None:
+def _multiply_accumulate(
+    cpu: Emitter, negates: str, kind: str, d: RegisterOperand, n: RegisterOperand, m: RegisterOperand
+) -> None:
     product = _product(cpu, _unpack(cpu, n), _unpack(cpu, m))
     addend = -_unpack(cpu, d) if negates else _unpack(cpu, d)
     _set(cpu, d, _sum(cpu, addend, -product if (kind == "s") != bool(negates) else product))
 
 
 @_means("vf(n?)m([as])")
-def _fused_multiply_accumulate(cpu: Emitter, negates: str, kind: str, d: Register, n: Register, m: Register) -> None:
+def _fused_multiply_accumulate(
+    cpu: Emitter, negates: str, kind: str, d: RegisterOperand, n: RegisterOperand, m: RegisterOperand
+) -> None:
     x = -_unpack(cpu, n) if (kind == "s") != bool(negates) else _unpack(cpu, n)
     y = _unpack(cpu, m)
     addend = -_unpack(cpu, d) if negates else _unpack(cpu, d)
@@ -139,23 +143,23 @@ def _fused_multiply_accumulate(cpu: Emitter, negates: str, kind: str, d: Registe
 
 
 @_means("vdiv")
-def _divide(cpu: Emitter, d: Register, n: Register, m: Register) -> None:
+def _divide(cpu: Emitter, d: RegisterOperand, n: RegisterOperand, m: RegisterOperand) -> None:
     x = _unpack(cpu, n)
     _set(cpu, d, _rounded(cpu, x / _unpack(cpu, m), lambda: x == 0.0))
 
 
 @_means("vsqrt")
-def _square_root(cpu: Emitter, d: Register, m: Register) -> None:
+def _square_root(cpu: Emitter, d: RegisterOperand, m: RegisterOperand) -> None:
     x = _unpack(cpu, m)
     _set(cpu, d, _rounded(cpu, x.intrinsic("sqrt"), lambda: x == 0.0))
 
 
 @_means("v(abs|neg)")
-def _change_sign(cpu: Emitter, name: str, d: Register, m: Register) -> None:
+def _change_sign(cpu: Emitter, name: str, d: RegisterOperand, m: RegisterOperand) -> None:
     _set(cpu, d, _get(cpu, m).intrinsic("fabs") if name == "abs" else -_get(cpu, m))
 
 
-def _ordered(cpu: Emitter, n: Register, m: Register | None) -> tuple[Value, Value]:
+def _ordered(cpu: Emitter, n: RegisterOperand, m: RegisterOperand | None) -> tuple[Value, Value]:
     x = _unpack(cpu, n)
     y = cpu.code.real(0, x.kind) if m is None else _unpack(cpu, m)
     cpu.leave_if(x.compare("uno", y))
@@ -163,8 +167,8 @@ def _ordered(cpu: Emitter, n: Register, m: Register | None) -> tuple[Value, Valu
 
 
 @_means("vcmpe?")
-def _compare(cpu: Emitter, d: Register, m: Register | int = 0) -> None:
-    x, y = _ordered(cpu, d, m if isinstance(m, Register) else None)
+def _compare(cpu: Emitter, d: RegisterOperand, m: RegisterOperand | int = 0) -> None:
+    x, y = _ordered(cpu, d, m if isinstance(m, RegisterOperand) else None)
     cpu["FPSCR_N"] = less = x.compare("olt", y)
     cpu["FPSCR_Z"] = x == y
     cpu["FPSCR_C"] = ~less
@@ -172,7 +176,7 @@ def _compare(cpu: Emitter, d: Register, m: Register | int = 0) -> None:
 
 
 @_means("vmrs")
-def _read_flags(cpu: Emitter, *core_register: Register) -> None:
+def _read_flags(cpu: Emitter, *core_register: RegisterOperand) -> None:
     if core_register or cpu.instruction.word != 0xEEF1_FA10:
         raise Declined
     for flag in "NZCV":
@@ -180,7 +184,7 @@ def _read_flags(cpu: Emitter, *core_register: Register) -> None:
 
 
 @_means("v(max|min)nm")
-def _extreme(cpu: Emitter, name: str, d: Register, n: Register, m: Register) -> None:
+def _extreme(cpu: Emitter, name: str, d: RegisterOperand, n: RegisterOperand, m: RegisterOperand) -> None:
     x, y = _ordered(cpu, n, m)
     of_equals = _bits(cpu, n) & _bits(cpu, m) if name == "max" else _bits(cpu, n) | _bits(cpu, m)  # -0 is below +0
     of_others = x.compare("ogt" if name == "max" else "olt", y).choose(x, y)
@@ -188,7 +192,7 @@ def _extreme(cpu: Emitter, name: str, d: Register, n: Register, m: Register) -> 
 
 
 @_means("vsel(eq|vs|ge|gt)")
-def _select(cpu: Emitter, condition: str, d: Register, n: Register, m: Register) -> None:
+def _select(cpu: Emitter, condition: str, d: RegisterOperand, n: RegisterOperand, m: RegisterOperand) -> None:
     _set(cpu, d, condition_passed(cpu, _SELECTIONS[condition]).choose(_get(cpu, n), _get(cpu, m)))
 
 
@@ -201,12 +205,12 @@ def _whole(cpu: Emitter, value: Value, rounding: str) -> Value:
 
 
 @_means("vrint([anpmzrx])")
-def _round_to_whole(cpu: Emitter, rounding: str, d: Register, m: Register) -> None:
+def _round_to_whole(cpu: Emitter, rounding: str, d: RegisterOperand, m: RegisterOperand) -> None:
     _set(cpu, d, _whole(cpu, _unpack(cpu, m), rounding))
 
 
 @_means("vcvt([anpmr]?)")
-def _convert(cpu: Emitter, rounding: str, d: Register, m: Register, fraction_bits: int = 0) -> None:
+def _convert(cpu: Emitter, rounding: str, d: RegisterOperand, m: RegisterOperand, fraction_bits: int = 0) -> None:
     to, source = cpu.instruction.variant.split(".")
     if fraction_bits < 0:
         raise Declined
@@ -235,7 +239,7 @@ def _move(cpu: Emitter, *_: object) -> None:
     if not sources:
         byte = word >> 12 & 0xF0 | word & 15  # VFPExpandImm
         number = (-1) ** (byte >> 7) * (16 + (byte & 15)) * 2.0 ** ((byte >> 4 & 7 ^ 4) - 7)
-        d = Register(results[0], len(results) == 2)
+        d = RegisterOperand(results[0], len(results) == 2)
         return _set(cpu, d, cpu.code.real(number, "double" if d.is_double else "float"))
     if instruction.variant == "32":  # one half of a double, to or from a core register
         half = word >> 21 & 1

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from harness.emulator import meter, pages, profiler
 from harness.emulator import registers as r
 from harness.emulator.code import KnownBlock
-from harness.emulator.llvm.ir import Code, Value
+from harness.emulator.llvm.ir import FunctionBody, Value
 from harness.emulator.machine import Machine, Meter, Position
 from harness.emulator.memory import Memory
 from harness.isa.cores import Core
@@ -20,7 +20,7 @@ from harness.isa.instruction import S0, Access
 from harness.native import Hook
 from harness.timing import fetch_memo, predictor
 
-Variable = int | str  # a place in the register file, a flag, or one of `_METERED`
+VariableKey = int | str  # a place in the register file, a flag, or one of `_METERED`
 
 FLAGS = {
     **{name: (r.APSR, 31 - number) for number, name in enumerate("NZCVQ")},
@@ -50,22 +50,22 @@ class Frame:
         self.mode = mode
         self.shows_flags = shows_flags  # the firmware can read APSR, and so Q
         self.shows_float_flags = shows_float_flags  # the firmware can read FPSCR's record of float exceptions
-        self.code = code = Code()
+        self.code = code = FunctionBody()
         self.exits: list[ExitPoint] = []
         self.hints = 0  # how many it uses
         self.scratch = "%scratch"
-        self._used: dict[Variable, None] = {}
-        self._written: dict[Variable, None] = {}
+        self._used: dict[VariableKey, None] = {}
+        self._written: dict[VariableKey, None] = {}
         floor = self._field(Machine.meter, Meter.stack_floor).bits(0, 32)
         self.stack_floor = floor.intrinsic("umax", code.load("i32", code.at("%registers", 4 * r.SP_LIMIT)))
         self._memo = self._field(Machine.meter, Meter.wait_states)
         self._first_cycles = self._field(Machine.meter, Meter.cycles)
 
-    def get(self, variable: Variable) -> Value:
+    def get(self, variable: VariableKey) -> Value:
         self._used[variable] = None
         return self.code.load(_kind(variable), f"%r{variable}")
 
-    def set(self, variable: Variable, value: Value) -> None:
+    def set(self, variable: VariableKey, value: Value) -> None:
         self._used[variable] = self._written[variable] = None
         self.code.store(value, f"%r{variable}")
 
@@ -185,7 +185,7 @@ class Frame:
         return self._entry(pages.KINDS, "i8", address) == pages.PageKind.FLASH.value
 
     def leave(
-        self, block: KnownBlock, step: int | None, pc: Value | int, taken: bool, dead: Collection[Variable]
+        self, block: KnownBlock, step: int | None, pc: Value | int, taken: bool, dead: Collection[VariableKey]
     ) -> None:
         """Return from the unit. Whatever is `dead` may be handed over with any value."""
         code = self.code
@@ -218,7 +218,7 @@ class Frame:
         arguments += ", ptr noalias %hints"
         return f"define i64 @{name}({arguments}, i64 %entry, i64 %budget) nounwind {{\n{code.text()}\n}}"
 
-    def _load_variable(self, variable: Variable) -> Value:
+    def _load_variable(self, variable: VariableKey) -> Value:
         code = self.code
         if isinstance(variable, int):
             return code.load(_kind(variable), code.at("%registers", 4 * variable))
@@ -260,7 +260,7 @@ class Frame:
         return self.code.load("i64", self._field_pointer(record, field))
 
 
-def _kind(variable: Variable) -> str:
+def _kind(variable: VariableKey) -> str:
     if isinstance(variable, str):
         return "i1" if variable in FLAGS else "i64" if variable == "fetch_base" else "i32"
     return "float" if S0 <= variable < r.APSR else "i32"

@@ -23,7 +23,7 @@ _RARELY = (1, 100_000)
 _FLOAT_BITS = {"half": 16, "float": 32, "double": 64}
 
 
-class Code:
+class FunctionBody:
     """The body of one function. A line may be a function that gives its text once all code has been seen."""
 
     def __init__(self) -> None:
@@ -130,7 +130,7 @@ class Value:
 
     __slots__ = ("code", "kind", "name", "offset", "terms")
 
-    def __init__(self, code: Code, name: str, kind: str, terms: Terms | None = None, offset: int = 0) -> None:
+    def __init__(self, code: FunctionBody, name: str, kind: str, terms: Terms | None = None, offset: int = 0) -> None:
         self.code = code
         self.name = name
         self.kind = kind  # LLVM's name of its type

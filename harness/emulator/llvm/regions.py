@@ -10,16 +10,16 @@ _MOST_INSTRUCTIONS = 700
 
 
 @dataclass(eq=False)
-class Region:
+class HotBlocks:
     blocks: list[KnownBlock]
     size: int  # in instructions
     edges: dict[KnownEdge, int] = field(default_factory=dict)  # between its blocks, with how often each has run
     entries: dict[KnownBlock, None] = field(default_factory=dict)  # the blocks that are reached from outside
 
 
-def regions(counts: Mapping[KnownEdge, int], blocks: Collection[KnownBlock]) -> list[Region]:
+def regions(counts: Mapping[KnownEdge, int], blocks: Collection[KnownBlock]) -> list[HotBlocks]:
     """Divide `blocks` into regions. `counts` says how often each edge has run."""
-    region_of = {block: Region([block], len(block.instructions)) for block in blocks}
+    region_of = {block: HotBlocks([block], len(block.instructions)) for block in blocks}
     # Functions are put together first, so that a full region leaves whole callees out, and not scattered branches.
     for edge in sorted(counts, key=lambda edge: (_is_call_or_return(edge), -counts[edge])):
         first, second = region_of.get(edge.before), region_of.get(edge.block)

@@ -13,7 +13,7 @@ from typing import Any
 from harness.emulator import registers as r
 from harness.emulator.llvm.emitter import Declined, Emitter
 from harness.emulator.llvm.ir import Value, joined
-from harness.isa.instruction import LR, PC, Instruction, Register
+from harness.isa.instruction import LR, PC, Instruction, RegisterOperand
 
 _meanings: list[tuple[re.Pattern[str], Callable[..., None]]] = []
 
@@ -88,7 +88,7 @@ def shift_c(cpu: Emitter, value: Value, kind: str, amount: int) -> tuple[Value, 
     return result, value.bits(amount - 1, 1)
 
 
-def operand_c(cpu: Emitter, operand: Register | int) -> tuple[Value, Value | None]:
+def operand_c(cpu: Emitter, operand: RegisterOperand | int) -> tuple[Value, Value | None]:
     """A shifted register or a constant, and its carry out."""
     instruction = cpu.instruction
     if isinstance(operand, int):
@@ -99,7 +99,7 @@ def operand_c(cpu: Emitter, operand: Register | int) -> tuple[Value, Value | Non
     return shift_c(cpu, cpu[operand], operand.shift, operand.amount)
 
 
-def operand(cpu: Emitter, given: Register | int) -> Value:
+def operand(cpu: Emitter, given: RegisterOperand | int) -> Value:
     return operand_c(cpu, given)[0]
 
 
@@ -111,7 +111,7 @@ def _set_flags(cpu: Emitter, result: Value, carry: Value | None = None) -> None:
             cpu["C"] = carry
 
 
-def _write(cpu: Emitter, d: Register, result: Value) -> None:
+def _write(cpu: Emitter, d: RegisterOperand, result: Value) -> None:
     if d.number == PC and cpu.instruction.size == 2:
         cpu.branch(result & ~1)
     else:
@@ -134,7 +134,7 @@ def _nothing(cpu: Emitter, *_: object) -> None:
 
 
 @means("(mov|mvn)")
-def _move(cpu: Emitter, name: str, d: Register, m: Register | int) -> None:
+def _move(cpu: Emitter, name: str, d: RegisterOperand, m: RegisterOperand | int) -> None:
     value, carry = operand_c(cpu, m)
     result = ~value if name == "mvn" else value
     _write(cpu, d, result)
@@ -142,12 +142,12 @@ def _move(cpu: Emitter, name: str, d: Register, m: Register | int) -> None:
 
 
 @means("movt")
-def _move_top(cpu: Emitter, d: Register, immediate: int) -> None:
+def _move_top(cpu: Emitter, d: RegisterOperand, immediate: int) -> None:
     cpu[d] = cpu[d] & 0xFFFF | immediate << 16
 
 
 @means("adr")
-def _address(cpu: Emitter, d: Register, immediate: int) -> None:
+def _address(cpu: Emitter, d: RegisterOperand, immediate: int) -> None:
     cpu[d] = (cpu.instruction.address + 4 & -4) + immediate
 
 
@@ -214,34 +214,44 @@ def _shift(cpu: Emitter, kind: str, *operands: Any) -> None:
 
 
 @means("rrx")
-def _rotate_with_extend(cpu: Emitter, d: Register, m: Register) -> None:
+def _rotate_with_extend(cpu: Emitter, d: RegisterOperand, m: RegisterOperand) -> None:
     _move(cpu, "mov", d, m._replace(shift="rrx"))
 
 
 @means("mul")
-def _multiply(cpu: Emitter, d: Register, n: Register, m: Register) -> None:
+def _multiply(cpu: Emitter, d: RegisterOperand, n: RegisterOperand, m: RegisterOperand) -> None:
     cpu[d] = result = cpu[n] * cpu[m]
     _set_flags(cpu, result)
 
 
 @means("ml([as])")
-def _multiply_accumulate(cpu: Emitter, kind: str, d: Register, n: Register, m: Register, a: Register) -> None:
+def _multiply_accumulate(
+    cpu: Emitter, kind: str, d: RegisterOperand, n: RegisterOperand, m: RegisterOperand, a: RegisterOperand
+) -> None:
     cpu[d] = cpu[a] + cpu[n] * cpu[m] if kind == "a" else cpu[a] - cpu[n] * cpu[m]
 
 
-def write_long(cpu: Emitter, low: Register, high: Register, result: Value) -> None:
+def write_long(cpu: Emitter, low: RegisterOperand, high: RegisterOperand, result: Value) -> None:
     cpu[low] = result.bits(0, 32)
     cpu[high] = result.bits(32, 32)
 
 
 @means("([su])m(ul|la)l")
-def _multiply_long(cpu: Emitter, sign: str, kind: str, low: Register, high: Register, n: Register, m: Register) -> None:
+def _multiply_long(
+    cpu: Emitter,
+    sign: str,
+    kind: str,
+    low: RegisterOperand,
+    high: RegisterOperand,
+    n: RegisterOperand,
+    m: RegisterOperand,
+) -> None:
     product = cpu[n].extend(64, sign == "s") * cpu[m].extend(64, sign == "s")
     write_long(cpu, low, high, product + joined(cpu[low], cpu[high]) if kind == "la" else product)
 
 
 @means("([su])div")
-def _divide(cpu: Emitter, sign: str, d: Register, n: Register, m: Register) -> None:
+def _divide(cpu: Emitter, sign: str, d: RegisterOperand, n: RegisterOperand, m: RegisterOperand) -> None:
     by_zero = cpu[m] == 0
     cpu.leave_if(by_zero & (cpu[r.CCR] & r.DIV_0_TRP != 0))
     overflows = (cpu[n] == 1 << 31) & (cpu[m] == -1) & (sign == "s")  # the host would trap; the result is the dividend
@@ -249,32 +259,32 @@ def _divide(cpu: Emitter, sign: str, d: Register, n: Register, m: Register) -> N
 
 
 @means("([su])xt(a?)([bh])")
-def _extend(cpu: Emitter, sign: str, adds: str, size: str, d: Register, *sources: Register) -> None:
+def _extend(cpu: Emitter, sign: str, adds: str, size: str, d: RegisterOperand, *sources: RegisterOperand) -> None:
     extended = operand(cpu, sources[-1]).bits(0, 8 if size == "b" else 16).extend(32, sign == "s")
     cpu[d] = cpu[sources[0]] + extended if adds else extended
 
 
 @means("([su])bfx")
-def _extract_field(cpu: Emitter, sign: str, d: Register, n: Register, lsb: int, width: int) -> None:
+def _extract_field(cpu: Emitter, sign: str, d: RegisterOperand, n: RegisterOperand, lsb: int, width: int) -> None:
     if lsb + width > 32:
         raise Declined
     cpu[d] = cpu[n].bits(lsb, width).extend(32, sign == "s")
 
 
 @means("bf[ic]")
-def _insert_field(cpu: Emitter, d: Register, *rest: Any) -> None:
+def _insert_field(cpu: Emitter, d: RegisterOperand, *rest: Any) -> None:
     *source, lsb, width = rest
     mask = (1 << width) - 1 << lsb
     cpu[d] = cpu[d] & ~mask | (cpu[source[0]] << lsb & mask if source else 0)
 
 
 @means("clz")
-def _count_leading_zeros(cpu: Emitter, d: Register, m: Register) -> None:
+def _count_leading_zeros(cpu: Emitter, d: RegisterOperand, m: RegisterOperand) -> None:
     cpu[d] = cpu[m].intrinsic("ctlz", flag="false")
 
 
 @means("(rbit|rev|rev16|revsh)")
-def _reverse(cpu: Emitter, name: str, d: Register, m: Register) -> None:
+def _reverse(cpu: Emitter, name: str, d: RegisterOperand, m: RegisterOperand) -> None:
     whole = cpu[m].intrinsic("bitreverse" if name == "rbit" else "bswap")
     cpu[d] = whole.rotate_right(16) if name == "rev16" else whole.asr(16) if name == "revsh" else whole
 
@@ -285,7 +295,7 @@ def saturated(value: Value, bits: int, signed: bool) -> Value:
 
 
 @means("([su])sat")
-def _saturate(cpu: Emitter, sign: str, d: Register, bits: int, n: Register) -> None:
+def _saturate(cpu: Emitter, sign: str, d: RegisterOperand, bits: int, n: RegisterOperand) -> None:
     value = operand(cpu, n)
     cpu[d] = result = saturated(value, bits, sign == "s")
     cpu["Q"] = cpu["Q"] | (result != value)
@@ -299,7 +309,7 @@ def _branch(cpu: Emitter, name: str, target: int) -> None:
 
 
 @means("(bl?)x")
-def _branch_and_exchange(cpu: Emitter, name: str, m: Register | int) -> None:
+def _branch_and_exchange(cpu: Emitter, name: str, m: RegisterOperand | int) -> None:
     if isinstance(m, int):
         raise Declined
     _bx_write_pc(cpu, cpu[m])
@@ -308,7 +318,7 @@ def _branch_and_exchange(cpu: Emitter, name: str, m: Register | int) -> None:
 
 
 @means("cb(n?)z")
-def _compare_and_branch(cpu: Emitter, negated: str, n: Register, target: int) -> None:
+def _compare_and_branch(cpu: Emitter, negated: str, n: RegisterOperand, target: int) -> None:
     cpu.branch(target & 0xFFFF_FFFF, cpu[n] != 0 if negated else cpu[n] == 0)
 
 

@@ -13,8 +13,8 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from harness.emulator.code import Code, KnownBlock, KnownEdge
-from harness.emulator.llvm.regions import Region, regions
-from harness.emulator.machine import Entry, Exit, Machine, Stopped
+from harness.emulator.llvm.regions import HotBlocks, regions
+from harness.emulator.machine import Exit, Machine, Stopped, UnitEntry
 from harness.emulator.memory import Memory
 from harness.native import address_of
 
@@ -119,7 +119,7 @@ class Translator:
         is_current = self._code.blocks.get(block.address) is block and bool(block.instructions)
         return is_current and not any(block.address <= at < block.record.end for at in self._code.breakpoints)
 
-    def _compile_all(self, candidates: list[tuple[float, Region]], everything: bool) -> bool:
+    def _compile_all(self, candidates: list[tuple[float, HotBlocks]], everything: bool) -> bool:
         """Compile the regions that are worth it, and say whether all of those could be afforded."""
         until = self._compiling_seconds + _LONGEST_REVIEW_SECONDS
         for waste, region in candidates:
@@ -134,7 +134,7 @@ class Translator:
                 self._compile(region)
         return True
 
-    def _candidates(self, least_heat: float) -> list[tuple[float, Region]]:
+    def _candidates(self, least_heat: float) -> list[tuple[float, HotBlocks]]:
         """The regions that no unit covers whole, each with the time that this has cost. The most urgent come first.
 
         A block takes part if it has run at least `least_heat` times as often as the one that has run most.
@@ -160,7 +160,7 @@ class Translator:
                 found.append((waste, region))
         return sorted(found, key=lambda pair: -pair[0] / pair[1].size)
 
-    def _compile(self, region: Region) -> None:
+    def _compile(self, region: HotBlocks) -> None:
         from harness.emulator.llvm import cache, compiler, frame, unit
 
         started = time.thread_time()
@@ -218,7 +218,7 @@ class Translator:
             if block.record.mode not in (unit.mode, _NOT_ENTERED):
                 continue
             exits = address_of(known.exits)
-            block.record.entry = Entry(
+            block.record.entry = UnitEntry(
                 unit.loaded.address, number, unit.mode, unit.margin, known.first_slot, known.first_hint, exits
             )
             self._serving[block] = unit

@@ -10,7 +10,7 @@ from harness.emulator import meter
 from harness.emulator.code import KnownBlock, KnownEdge
 from harness.emulator.llvm import dsp, fpu, laps, riscv, thumb  # noqa: F401  # the first two add to Thumb's meanings
 from harness.emulator.llvm.emitter import Emitter
-from harness.emulator.llvm.frame import ExitPoint, Frame, Variable
+from harness.emulator.llvm.frame import ExitPoint, Frame, VariableKey
 from harness.emulator.llvm.ir import Value, weighted
 from harness.timing import fetch_memo, hazard3, terms, wait_states
 
@@ -21,7 +21,7 @@ _HEAVIEST = 1 << 30  # of LLVM's branch weights
 
 
 @dataclass(frozen=True)
-class Source:
+class UnitSource:
     """A unit before it is compiled. Blocks are given by their addresses."""
 
     text: str
@@ -31,7 +31,7 @@ class Source:
     hints: int
 
 
-def translate(frame: Frame, entries: Sequence[KnownBlock], counts: Mapping[KnownEdge, int]) -> Source:
+def translate(frame: Frame, entries: Sequence[KnownBlock], counts: Mapping[KnownEdge, int]) -> UnitSource:
     """`counts` gives the edges to build in, in the order of their counters, and how often each has run."""
     return _Builder(frame, entries, counts).build()
 
@@ -51,7 +51,7 @@ class _Builder:
         self._entries = dict.fromkeys([*entries, *(edge.block for edge in counts if edge in self._closing)])
         self._constants: set[str] = set()
 
-    def build(self) -> Source:
+    def build(self) -> UnitSource:
         code, frame = self._code, self._frame
         code.lines.append(self._entry_switch)
         emitters = {block: Emitter(frame, block, _MEANINGS[frame.isa.name]) for block in self._leaving}
@@ -71,7 +71,7 @@ class _Builder:
                 self._emit_edge(edge, emitters[edge.block])
                 code.jump(_label(edge.block))
         text = "\n".join([frame.function(NAME), *sorted(self._constants), *sorted(code.declarations)])
-        return Source(text, [block.address for block in self._entries], frame.exits, self._margin(), frame.hints)
+        return UnitSource(text, [block.address for block in self._entries], frame.exits, self._margin(), frame.hints)
 
     def _entry_switch(self) -> str:
         first, *others = map(_label, self._entries)
@@ -188,7 +188,7 @@ class _Builder:
         frame.note_edge(slot)
         return steady
 
-    def _give_way_if(self, condition: Value, edge: KnownEdge, dead: set[Variable]) -> None:
+    def _give_way_if(self, condition: Value, edge: KnownEdge, dead: set[VariableKey]) -> None:
         with self._code.aside(condition):
             self._frame.leave(edge.before, None, edge.block.address, edge.taken, dead)
             self._code.start(self._code.name())  # nothing leads here

@@ -17,13 +17,13 @@ from harness.emulator.system.heap import Heap
 from harness.emulator.system.instructions import Instructions
 from harness.emulator.system.moments import Moment, Moments
 from harness.emulator.system.mpu import Mpu
-from harness.emulator.system.peripherals import Access, Peripherals, Poll
+from harness.emulator.system.peripherals import Peripherals, Permission, Poll
 from harness.emulator.system.pico import rom
 from harness.emulator.system.sleep import Sleeper, too_long
 from harness.emulator.system.stacks import Stacks
 from harness.emulator.system.state import End, Leg, Registers, Sleep, State, Surroundings
 
-__all__ = ["Chip", "State", "Surroundings"]
+__all__ = ["State", "Surroundings", "System"]
 
 # Nominal, so that a search can size its work: what Python takes for an exception, and for a routine of a boot ROM.
 _EXCEPTION_SECONDS, _ROUTINE_SECONDS = 8e-5, 1e-5
@@ -32,13 +32,13 @@ _DONE, _STOP_DONE = End.DONE, Stop.DONE  # every call needs these, and an enum i
 _SHARED_REGISTERS = list(r.MEMORY_MAPPED.values())  # a call changes these for the main thread too
 
 
-class Chip:
+class System:
     def __init__(self, blueprint: Blueprint) -> None:
         this = weakref.proxy(self)  # a cycle would keep a closed emulator's memory until the next collection
         image = blueprint.image
 
         def device(address: int, size: int, value: int | None) -> int:
-            return Chip._on_device(this, address, size, value)
+            return System._on_device(this, address, size, value)
 
         self.cpu = cpu = Cpu(blueprint, device)
         self.peripherals = Peripherals(cpu, image)
@@ -127,7 +127,7 @@ class Chip:
         Later calls go below its stack.
         """
         cpu = self.cpu
-        self.peripherals.access = Access.IN_SERVICE if self.around.is_in_service else Access.START_UP
+        self.peripherals.access = Permission.IN_SERVICE if self.around.is_in_service else Permission.START_UP
         self.peripherals.bars.filled = ()
         self.begin(isolated=False)
         cpu.start_thread(cpu.memory.layout.stack_top)
@@ -136,7 +136,7 @@ class Chip:
             self.stop_at({*stops, self.main_end})
             end = self.advance(leaving, until)
         finally:
-            self.peripherals.access = Access.CALL
+            self.peripherals.access = Permission.CALL
             self.stop_at(())
             self.end()
         self.suspend_main(end)
@@ -360,7 +360,7 @@ class Chip:
         now = self.now()
         around = self.around
         if isinstance(stopped, Spinning):
-            is_called_code = self.peripherals.access is Access.CALL and around.stack_in_use == self._first_stack
+            is_called_code = self.peripherals.access is Permission.CALL and around.stack_in_use == self._first_stack
             if is_called_code or cpu.registers[[r.IPSR, r.PRIMASK, r.FAULTMASK]].any():
                 raise stopped
             self.sleep = Sleep.SPIN
@@ -421,7 +421,7 @@ class Chip:
         state.surroundings.clock = now
         self.peripherals.poll = None
         moment = Moment(poll, state, self.cpu.suspend(), self.peripherals.polls_beside(poll))
-        self.moments.note(moment, self.peripherals.access is Access.START_UP)
+        self.moments.note(moment, self.peripherals.access is Permission.START_UP)
 
     def _take_exception(self, now: int) -> bool:
         """Enter the handler of the exception that is due, if there is one."""

@@ -2,11 +2,11 @@
 
 from harness.calling.plan import Argument
 from harness.calling.values import Array
-from harness.emulator.machine import Batch, Stopped
+from harness.emulator.machine import BatchRecord, Stopped
 
 
 class Feed:
-    def __init__(self, argument: Argument, rows: Array, batch: Batch) -> None:
+    def __init__(self, argument: Argument, rows: Array, batch: BatchRecord) -> None:
         self.form = argument.form
         self._batch = batch
         raw = rows[:, argument.offset : argument.offset + self.form.nbytes]

@@ -14,13 +14,13 @@ from harness.calling.values import Array
 from harness.emulator import registers as r
 from harness.emulator.machine import NEVER, Stopped
 from harness.emulator.program import Program
-from harness.emulator.system.peripherals import Access
+from harness.emulator.system.peripherals import Permission
 from harness.emulator.system.sleep import MOST_WAKES
 from harness.emulator.system.state import End, Leg
 from harness.firmware.image import Function
 
 if TYPE_CHECKING:
-    from harness.emulator.system.chip import Chip
+    from harness.emulator.system.chip import System
 
 Legs = Generator[Leg, End, None]  # it tells the chip how far to run, and is told how that ended
 
@@ -32,26 +32,26 @@ _LONGEST_REST = 1_000_000  # cycles from a stream's result to its next interrupt
 
 
 @dataclass(frozen=True, eq=False)
-class Path(Function):
-    """It takes and returns nothing, and its address is `Chip.path_start`."""
+class InterruptPath(Function):
+    """It takes and returns nothing, and its address is `System.path_start`."""
 
     stops: frozenset[int]
     interrupt: int  # the exception's number
     period: int | None  # the cycles from one row's interrupt to the next one's, in a stream
 
 
-def legs(chip: "Chip") -> Legs:
+def legs(chip: "System") -> Legs:
     """Lead the chip from the start of a batch's first row to the batch's end.
 
     A row's cycles are its latency, and its stack is the deepest of any task or handler.
     """
     cpu, program, results = chip.cpu, chip.cpu.program, chip.cpu.results
     path = program.plan.function
-    assert isinstance(path, Path)
+    assert isinstance(path, InterruptPath)
     home = None if chip.around.main is None or chip.around.main_sleep else chip.around.main.position.pc
     measured = np.zeros(results.nbytes, np.uint8).view(results.dtype)
     shortest = NEVER  # latency so far
-    chip.peripherals.access = Access.IN_SERVICE
+    chip.peripherals.access = Permission.IN_SERVICE
     chip.sleeper.most_wakes = _MOST_WAKES
     chip.stop_at({chip.main_end, *path.stops})
     try:
@@ -74,13 +74,13 @@ def legs(chip: "Chip") -> Legs:
     finally:
         chip.takes_exceptions = True
         chip.sleeper.most_wakes = MOST_WAKES
-        chip.peripherals.access = Access.CALL
+        chip.peripherals.access = Permission.CALL
         chip.stop_at(())
     measured["new_branches"] = results["new_branches"]
     results.view(np.uint8)[:] = measured.view(np.uint8)
 
 
-def _to_the_stop(chip: "Chip", path: Path, dirt: bytes) -> Legs:
+def _to_the_stop(chip: "System", path: InterruptPath, dirt: bytes) -> Legs:
     """Raise the interrupt, and run to the first stop after its handler has started."""
     leaving = chip.resume_main()
     if dirt:
@@ -93,7 +93,7 @@ def _to_the_stop(chip: "Chip", path: Path, dirt: bytes) -> Legs:
         leaving = True
 
 
-def _dirty_stacks(chip: "Chip", dirt: bytes) -> None:
+def _dirty_stacks(chip: "System", dirt: bytes) -> None:
     """Put the plan's leftovers below the stack pointer in use, and below the main one, where handlers run."""
     around, registers = chip.around, chip.cpu.registers
     pointers = {0: int(registers[r.OTHER_SP]), around.stack_in_use: int(registers[chip.cpu.isa.sp])}
@@ -103,7 +103,7 @@ def _dirty_stacks(chip: "Chip", dirt: bytes) -> None:
             chip.cpu.memory.write(pointer - size, dirt[-size:])
 
 
-def _measure(chip: "Chip", program: Program, result: Array) -> None:
+def _measure(chip: "System", program: Program, result: Array) -> None:
     """Take a row's counts and outputs at the stop, as the firmware may run on before the driver ends the row."""
     meter, batch = chip.cpu.meter, chip.cpu.batch
     result["cycles"] = meter.cycles - batch.start_cycles
@@ -115,7 +115,7 @@ def _measure(chip: "Chip", program: Program, result: Array) -> None:
             result.view(np.uint8)[argument.offset :][: len(data)] = np.frombuffer(data, np.uint8)
 
 
-def _rest(chip: "Chip", path: Path, started: int, home: int | None, lead: int) -> Generator[Leg, End, End]:
+def _rest(chip: "System", path: InterruptPath, started: int, home: int | None, lead: int) -> Generator[Leg, End, End]:
     """Run on from the stop until the next row's interrupt is due.
 
     Without a period, the firmware first finishes: it sleeps, or is back at `home`, where the model found it. The next
@@ -135,7 +135,7 @@ def _rest(chip: "Chip", path: Path, started: int, home: int | None, lead: int) -
     return end if tick is None or tick - lead <= chip.now() else (yield from _run_until(chip, tick - lead))
 
 
-def _run_until(chip: "Chip", time: int, homes: set[int] | None = None) -> Generator[Leg, End, End]:
+def _run_until(chip: "System", time: int, homes: set[int] | None = None) -> Generator[Leg, End, End]:
     """With `homes`, it also ends at one of those addresses, or when the core sleeps."""
     while (end := (yield Leg(True, time, to_sleep=homes is not None))) is End.ARRIVED:
         _check_main_goes_on(chip)
@@ -144,6 +144,6 @@ def _run_until(chip: "Chip", time: int, homes: set[int] | None = None) -> Genera
     return end
 
 
-def _check_main_goes_on(chip: "Chip") -> None:
+def _check_main_goes_on(chip: "System") -> None:
     if chip.cpu.position.pc == chip.main_end:
         raise Stopped("the reset handler has returned")

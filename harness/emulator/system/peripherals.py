@@ -28,7 +28,7 @@ _WORD = 0xFFFF_FFFF
 _PLAIN = Register()
 
 
-class Access(enum.Enum):
+class Permission(enum.Enum):
     """What the firmware may do with a register that has no rule."""
 
     CALL = enum.auto()  # nothing, unless the test has given rules; then as in service
@@ -59,7 +59,7 @@ class Peripherals:
         self.control = Control(cpu.core, memory, cpu.registers, image.vector_table)
         self.pico = Blocks(memory.layout.pico, cpu) if memory.layout.pico else None
         self.bars = bars.Bars(cpu, image)
-        self.access = Access.CALL
+        self.access = Permission.CALL
         self.feeds: Mapping[int, Callable[[], int]] = {}  # registers that a model's Input arrives through
         self.begin(Registers())
 
@@ -144,7 +144,7 @@ class Peripherals:
             return self.feeds[address]()
         registers = self.registers
         rule = registers.rules.get(address) if registers.rules else None
-        if self.access is Access.START_UP:
+        if self.access is Permission.START_UP:
             now += self._leap(address, now)
         if address in self._own:
             self.settle(now)
@@ -194,7 +194,7 @@ class Peripherals:
         poll.reads += 1
         poll.period = now - poll.time
         poll.time = now
-        if poll.reads == _READS_OF_A_POLL or (poll.reads % _READS_PER_LOOK == 0 and self.access is Access.START_UP):
+        if poll.reads == _READS_OF_A_POLL or (poll.reads % _READS_PER_LOOK == 0 and self.access is Permission.START_UP):
             self.poll = poll
             self.needs_pause = True
         self._idle_reads += 1
@@ -207,12 +207,12 @@ class Peripherals:
         """What a register holds that the emulator does not model."""
         registers = self.registers
         self._check_allowed(address, "read of", site)
-        if self.access is Access.START_UP and not has_rule:
+        if self.access is Permission.START_UP and not has_rule:
             self.unknown.pop(address, None)
             self.unknown[address] = site
         if address in registers.values:
             return registers.values[address]
-        if has_rule or self.access is Access.START_UP:
+        if has_rule or self.access is Permission.START_UP:
             return _WORD * (address & -PAGE in registers.erased)
         guess = registers.guesses.get(address)
         hint = f"; start-up guessed harness.{guess!r}" if guess else ""
@@ -251,17 +251,17 @@ class Peripherals:
 
     def set_bars(self) -> None:
         """Bring the engines up to date with the MPU and with DMA. Start-up may read what DMA should have filled."""
-        self.bars.set(self.registers.mpu, () if self.access is Access.START_UP else self.registers.transfers)
+        self.bars.set(self.registers.mpu, () if self.access is Permission.START_UP else self.registers.transfers)
 
     def _note_transfer(self, target: int, address: int, site: int) -> None:
         registers = self.registers
-        transfer = self.bars.transfer_to(target, address, site, self.access is Access.CALL)
+        transfer = self.bars.transfer_to(target, address, site, self.access is Permission.CALL)
         if transfer and transfer not in registers.transfers:
             registers.transfers += (transfer,)
             self.set_bars()
 
     def _check_allowed(self, address: int, verb: str, site: int) -> None:
-        if self.registers.rules is None and self.access is Access.CALL:
+        if self.registers.rules is None and self.access is Permission.CALL:
             raise Stopped(
                 f"{verb} the peripheral register at {address:#010x}, which the emulator does not model; "
                 "pass registers={} to let peripherals keep what is written, or give the register a rule there",

@@ -4,7 +4,7 @@ import numbers
 import re
 
 from harness.emulator.system import nvic
-from harness.emulator.system.chip import Chip
+from harness.emulator.system.chip import System
 from harness.errors import HarnessError
 from harness.firmware.image import Image
 from harness.firmware.symbols import last_word
@@ -30,7 +30,7 @@ def addresses(image: Image, place: object) -> list[int]:
         return copies
 
 
-def exception_of(chip: Chip, image: Image, interrupt: object) -> int:
+def exception_of(chip: System, image: Image, interrupt: object) -> int:
     """The exception's number for a handler's name, or for an interrupt's number as CMSIS counts them."""
     if chip.cpu.core.is_riscv:
         raise HarnessError("the emulator delivers no interrupt on RISC-V; call the handler's work as a function")

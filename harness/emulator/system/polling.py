@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from harness.emulator.cpu import Thread
 from harness.emulator.machine import Step, Stop, Stopped
-from harness.emulator.system.chip import Chip
+from harness.emulator.system.chip import System
 from harness.emulator.system.moments import Moment
-from harness.emulator.system.peripherals import Access, Poll
+from harness.emulator.system.peripherals import Permission, Poll
 from harness.emulator.system.rules import Register
 from harness.emulator.system.state import Registers
 from harness.firmware.image import Image
@@ -32,7 +32,7 @@ class Wish(NamedTuple):
     is_count: bool = False
 
 
-def advice(chip: Chip, image: Image) -> str:
+def advice(chip: System, image: Image) -> str:
     """Lines for the message of a hang."""
     if not chip.moments.kept:
         if (last := chip.peripherals.last_read) is None:
@@ -50,7 +50,7 @@ def advice(chip: Chip, image: Image) -> str:
     return f"{text}\n  add the rule registers={{{poll.address:#010x}: harness.{rule!r}}}"
 
 
-def wish_of(chip: Chip, moment: Moment) -> Wish:
+def wish_of(chip: System, moment: Moment) -> Wish:
     """It leaves the chip as it is."""
     _, state, thread, others = moment
     cpu, meter = chip.cpu, chip.cpu.meter
@@ -127,7 +127,7 @@ def rule_for(wish: Wish, address: int, registers: Registers) -> Register:
 
 
 @contextlib.contextmanager
-def undone(chip: Chip) -> Iterator[None]:
+def undone(chip: System) -> Iterator[None]:
     """Trials run as start-up does, and then all is put back that the message of a fault is made from."""
     cpu, peripherals = chip.cpu, chip.peripherals
     state, thread = chip.save(), cpu.suspend()
@@ -141,7 +141,7 @@ def undone(chip: Chip) -> Iterator[None]:
         (peripherals, ("access", "feeds", "last_read", "unknown")),
     ]
     before = [(holder, name, getattr(holder, name)) for holder, names in fields for name in names]
-    peripherals.access = Access.START_UP
+    peripherals.access = Permission.START_UP
     cpu.meter.profile = 0
     chip.output = bytearray()
     chip.stacks.deepest = {}
@@ -169,7 +169,7 @@ def _search(poll: Poll, constants: list[int], frees: Callable[[int], bool], fail
     return Wish(poll, sum(1 << bit for bit in range(32) if not frees(wanted ^ 1 << bit)), wanted)
 
 
-def _constants_near(chip: Chip, site: int, thread: Thread) -> list[int]:
+def _constants_near(chip: System, site: int, thread: Thread) -> list[int]:
     """What a wait for one exact value may compare with: the core's registers, and the literals around it."""
     cpu = chip.cpu
     blocks = [block for address, block in cpu.code.blocks.items() if abs(address - site) < _NEAR_BYTES]

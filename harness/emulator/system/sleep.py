@@ -3,7 +3,7 @@
 from harness.emulator.cpu import Cpu
 from harness.emulator.machine import Hung
 from harness.emulator.system import control, nvic
-from harness.emulator.system.peripherals import Access, Peripherals
+from harness.emulator.system.peripherals import Peripherals, Permission
 from harness.emulator.system.state import End, Sleep
 
 MOST_WAKES = 20_000  # of a main thread that is on its way to some place
@@ -33,7 +33,7 @@ class Sleeper:
             if until is not None and (due is None or until < due):
                 meter.cycles += max(until - now, 0)
                 return End.TIME
-            self.wakes += until is None and (sleep is Sleep.SPIN or peripherals.access is not Access.CALL)
+            self.wakes += until is None and (sleep is Sleep.SPIN or peripherals.access is not Permission.CALL)
             if due is None and self._looks_again(sleep):
                 break
             if due is None or self.wakes > self.most_wakes:
@@ -46,7 +46,7 @@ class Sleeper:
 
     def _looks_again(self, sleep: Sleep) -> bool:
         """A core may wake for no reason. Start-up does, so that a wait that sleeps between reads shows as a poll."""
-        return self._peripherals.access is Access.START_UP and sleep is not Sleep.SPIN and self.wakes < _MOST_LOOKS
+        return self._peripherals.access is Permission.START_UP and sleep is not Sleep.SPIN and self.wakes < _MOST_LOOKS
 
     def _is_woken(self, sleep: Sleep, now: int) -> bool:
         registers = self._peripherals.registers
@@ -70,7 +70,7 @@ class Sleeper:
         return Hung(f"hang: {_WAITS[sleep]}{why}", site)
 
 
-def too_long(cpu: Cpu, access: Access) -> Hung:
-    what = "no return" if access is Access.CALL else "it does not get there"
+def too_long(cpu: Cpu, access: Permission) -> Hung:
+    what = "no return" if access is Permission.CALL else "it does not get there"
     limit = f"{cpu.meter.max_cycles:,} cycles"
     return Hung(f"hang: {what} within {limit}; if it is not an endless loop, raise max_cycles=", cpu.position.pc)

@@ -17,7 +17,7 @@ from harness.emulator.system.state import MAIN_STACK, Stack, Surroundings
 from harness.errors import HarnessError
 from harness.firmware.image import Image
 from harness.firmware.symbols import Symbol
-from harness.firmware.types import Kind
+from harness.firmware.types import TypeKind
 
 _Found = TypeVar("_Found")
 
@@ -197,7 +197,7 @@ def _innermost_array(expressions: Expressions, holder: Symbol, top: int) -> tupl
     address, ctype, _ = expressions.place(holder.name)
     while True:
         offset = top - 1 - address
-        if ctype.kind is Kind.ARRAY and ctype.target.kind in (Kind.ARRAY, Kind.STRUCT):
+        if ctype.kind is TypeKind.ARRAY and ctype.target.kind in (TypeKind.ARRAY, TypeKind.STRUCT):
             item = ctype.target.complete
             if item.size <= 8:  # Zephyr wraps each byte of a stack in a struct
                 return name, address
@@ -205,9 +205,9 @@ def _innermost_array(expressions: Expressions, holder: Symbol, top: int) -> tupl
             address += offset - offset % item.size
             ctype = item
             continue
-        fields = ctype.complete.fields.values() if ctype.kind is Kind.STRUCT else ()
+        fields = ctype.complete.fields.values() if ctype.kind is TypeKind.STRUCT else ()
         field = next((f for f in fields if f.offset <= offset < f.offset + f.type.size), None)
-        if field is None or field.type.kind not in (Kind.ARRAY, Kind.STRUCT):
+        if field is None or field.type.kind not in (TypeKind.ARRAY, TypeKind.STRUCT):
             return name, address
         name += f".{field.name}"
         address += field.offset

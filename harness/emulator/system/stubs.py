@@ -11,14 +11,14 @@ from harness.calling.binding import slot_of
 from harness.calling.expressions import Expressions
 from harness.calling.packing import Packer, unpack
 from harness.calling.plan import ABIS
-from harness.calling.slots import Slot, Words
+from harness.calling.slots import Locations, Slot
 from harness.calling.values import Array
 from harness.emulator.cpu import Cpu
 from harness.emulator.system.rules import describe
 from harness.errors import HarnessError
 from harness.firmware.dwarf import WORD
 from harness.firmware.symbols import last_word
-from harness.firmware.types import Kind
+from harness.firmware.types import TypeKind
 
 
 @dataclass(frozen=True)
@@ -27,8 +27,8 @@ class Stub:
     name: str
     description: str
     cycles: int | None  # that the function takes, if the test has said
-    places: list[tuple[Words, int]]  # of the arguments, each with its size if it is passed by reference
-    value_words: Words | None  # None if the result goes to memory, whose address is the first argument
+    places: list[tuple[Locations, int]]  # of the arguments, each with its size if it is passed by reference
+    value_words: Locations | None  # None if the result goes to memory, whose address is the first argument
     result: bytes | Callable[[list[Array]], bytes]
     is_guess: bool = False  # start-up has made it, to get past a function that needs a vendor's ROM
 
@@ -66,16 +66,16 @@ def make_stub(expressions: Expressions, name: str, result: Any, cycles: int | No
     returns = function.signature.returns if function.signature else WORD
     parameters = function.signature.parameters if function.signature else None
     types = [] if not callable(result) else [WORD] * 4 if parameters is None else [ctype for _, ctype in parameters]
-    value_words = () if returns.kind is Kind.VOID else abi.place_result(slot_of(returns, image.abi))
+    value_words = () if returns.kind is TypeKind.VOID else abi.place_result(slot_of(returns, image.abi))
     slots = [Slot(4, 4)] * (value_words is None) + [slot_of(ctype, image.abi) for ctype in types]
     places = [(words, slot.size * slot.by_reference) for words, slot in zip(abi.place(slots)[0], slots, strict=True)]
 
     def pack(value: Any) -> bytes:
-        if returns.kind is Kind.VOID:
+        if returns.kind is TypeKind.VOID:
             return b""
         if parameters is None and (value is None or isinstance(value, int)):
             value = (value or 0) % 2**32
-        if returns.kind is Kind.NUMBER and returns.size < 4:  # the callee extends it
+        if returns.kind is TypeKind.NUMBER and returns.size < 4:  # the callee extends it
             return bytes(packer.number(returns, value, what).astype(np.int32).tobytes())
         data = bytearray(returns.size)
         packer.pack(returns, value, what, data)

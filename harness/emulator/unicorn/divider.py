@@ -11,14 +11,14 @@ import numpy as np
 from harness.emulator import registers as r
 from harness.emulator.machine import Machine
 from harness.emulator.pages import PAGE
-from harness.native import Record, at, call, compiled, hook
+from harness.native import NativeRecord, at, call, compiled, hook
 
 _UDIVIDEND, _UDIVISOR, _SDIVIDEND, _SDIVISOR, _QUOTIENT, _REMAINDER, _CSR = range(0xD000_0060, 0xD000_007C, 4)
 _DIVIDEND_WORD, _DIVISOR_WORD, _QUOTIENT_WORD, _REMAINDER_WORD, _DIRTY_WORD = range(r.DIVIDER, r.DIVIDER + 5)
 _READY, _DIRTY = 1, 2  # in its CSR
 
 
-class Onward(Record):
+class Onward(NativeRecord):
     """The machine, and the C functions that serve the other peripherals."""
 
     machine: int

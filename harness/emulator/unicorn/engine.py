@@ -20,7 +20,7 @@ from harness.isa.cores import Core
 from harness.isa.instruction import PC, S0
 from harness.native import address_of
 
-Device = Callable[[int, int, int | None], int]  # takes an address, a size and the value if it is a write
+PeripheralAccess = Callable[[int, int, int | None], int]  # takes an address, a size and the value if it is a write
 
 _TRANSLATION_BYTES = 32 << 20  # Unicorn's own choice reserves 1 GiB for every engine
 _SFPA = 8  # in Armv8-M's CONTROL
@@ -30,7 +30,7 @@ _CALLBACK = ctypes.CFUNCTYPE(ctypes.c_uint64, ctypes.c_void_p, ctypes.c_uint64, 
 class UnicornEngine:
     """The driver runs it through `hooks.run`. It holds no state of the firmware between runs."""
 
-    def __init__(self, core: Core, machine: Machine, arena: Array, device: Device, has_divider: bool) -> None:
+    def __init__(self, core: Core, machine: Machine, arena: Array, device: PeripheralAccess, has_divider: bool) -> None:
         data = address_of(machine)
         self.uc = uc = _new_unicorn(core)
         uc.ctl_set_tlb_mode(unicorn.UC_TLB_VIRTUAL)

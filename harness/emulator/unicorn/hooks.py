@@ -21,8 +21,8 @@ from unicorn.unicorn_py3.unicorn import uclib
 
 from harness.emulator import hold, meter, pages
 from harness.emulator import registers as r
-from harness.emulator.bit_operations import Operation, compute_compiled, listed_register
-from harness.emulator.machine import STEP_BYTES, Barred, BlockRecord, Machine, Reference, Repair, Step, Stop, halt
+from harness.emulator.bit_operations import BitOperation, compute_compiled, listed_register
+from harness.emulator.machine import STEP_BYTES, Barred, BlockRecord, Machine, ReferenceState, Repair, Step, Stop, halt
 from harness.emulator.pages import PageKind
 from harness.isa.instruction import ALWAYS, S0
 from harness.isa.trace import ACCESS_WORD, ENTRY_WORDS, STARTS_ROW
@@ -34,7 +34,7 @@ THUMB = 1 << 24  # in EPSR
 
 _FIRST_ARGUMENT = 10  # RISC-V's a0
 _APSR_BITS = 0xF80F_0000
-_WORD = Machine.reference.offset + Reference.word.offset  # type: ignore[attr-defined]
+_WORD = Machine.reference.offset + ReferenceState.word.offset  # type: ignore[attr-defined]
 _SLICE_CYCLES = 200_000  # between the driver's turns
 _WORK_PER_START = 50  # starting Unicorn takes as long as this many of its instructions
 # If translated code gave up after so few instructions, it is quicker to stay in Unicorn for the next so many.
@@ -290,17 +290,17 @@ def _run_extension(data: int) -> int:
     first = _core(data, step.first)
     second = _core(data, step.second) if step.second >= 0 else step.constant
     address = _accessed(data, step) if step.nbytes else 0
-    if operation <= Operation.STORE:
+    if operation <= BitOperation.STORE:
         value = _transfer(data, address, step.nbytes, step.writes, first)
-        _set_core(data, step.result, (value ^ 0x8000) - 0x8000 if operation == Operation.LOAD_SIGNED else value)
-    elif operation <= Operation.POPRETZ:
+        _set_core(data, step.result, (value ^ 0x8000) - 0x8000 if operation == BitOperation.LOAD_SIGNED else value)
+    elif operation <= BitOperation.POPRETZ:
         for number in range(step.nbytes // 4):
             register = listed_register(number)
             _set_core(data, register, _transfer(data, address + 4 * number, 4, step.writes, _core(data, register)))
         _set_core(data, step.base, _core(data, step.base) + step.constant)
-        if operation == Operation.POPRETZ:
+        if operation == BitOperation.POPRETZ:
             _set_core(data, _FIRST_ARGUMENT, 0)
-    elif operation == Operation.MOVE_TWO:
+    elif operation == BitOperation.MOVE_TWO:
         _set_core(data, step.result, first)
         _set_core(data, step.second_result, second)
     else:

@@ -11,8 +11,8 @@ import struct
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-Words = Sequence[int]
-Routine = Callable[[Words], Words]  # from r0 to r3, to the registers of the result
+Operands = Sequence[int]
+Routine = Callable[[Operands], Operands]  # from r0 to r3, to the registers of the result
 
 TABLE_ENTRIES = 32
 
@@ -23,11 +23,11 @@ class _Format(NamedTuple):
     digits: int
     least: float  # that is not denormal
 
-    def number(self, words: Words, place: int = 0) -> float:
+    def number(self, words: Operands, place: int = 0) -> float:
         bits = struct.pack(f"<{self.words}I", *words[place * self.words :][: self.words])
         return self._tamed(struct.unpack(self.code, bits)[0])
 
-    def result(self, value: float) -> Words:
+    def result(self, value: float) -> Operands:
         try:
             rounded = struct.unpack(self.code, struct.pack(self.code, value))[0]
         except OverflowError:
@@ -53,7 +53,7 @@ def table(is_double: bool) -> dict[int, tuple[Routine, int]]:
         return lambda words: form.result(_total(function, form.number(words), form.number(words, 1)))
 
     def to_whole(size: int, is_signed: bool, is_fixed: bool) -> Routine:
-        def convert(words: Words) -> Words:
+        def convert(words: Operands) -> Operands:
             low, high = (-(1 << 32 * size - 1), (1 << 32 * size - 1) - 1) if is_signed else (0, (1 << 32 * size) - 1)
             scaled = _scaled(form.number(words), _signed(words[form.words], 1) * is_fixed)
             whole = math.floor(min(max(scaled, low), high))
@@ -62,17 +62,17 @@ def table(is_double: bool) -> dict[int, tuple[Routine, int]]:
         return convert
 
     def from_whole(size: int, is_signed: bool, is_fixed: bool) -> Routine:
-        def convert(words: Words) -> Words:
+        def convert(words: Operands) -> Operands:
             whole = sum(word << 32 * number for number, word in enumerate(words[:size]))
             rounded = _rounded(_signed(whole, size) if is_signed else whole, form.digits)
             return form.result(_scaled(rounded, -_signed(words[size], 1) * is_fixed))
 
         return convert
 
-    def sine_and_cosine(words: Words) -> Words:
+    def sine_and_cosine(words: Operands) -> Operands:
         return [*unary(math.sin)(words), *unary(math.cos)(words)]
 
-    def compare(words: Words) -> Words:
+    def compare(words: Operands) -> Operands:
         first, second = form.number(words), form.number(words, 1)
         return [(first > second) - (first < second) & 0xFFFF_FFFF]
 

@@ -13,9 +13,9 @@ from harness.emulator.machine import Stop, Stopped
 from harness.emulator.memory_map import Pico
 from harness.emulator.pages import PAGE, PageKind
 from harness.emulator.system.pico import floats
-from harness.emulator.unicorn.engine import Device
+from harness.emulator.unicorn.engine import PeripheralAccess
 
-Entry = Callable[[Cpu], None]
+Routine = Callable[[Cpu], None]
 
 _HEADER = 0x10  # the magic number and the version, then halfwords that point at the tables and at the look-up
 _RISCV_HEADER = 0x7DF8
@@ -33,13 +33,13 @@ _BIT_ROUTINES: dict[str, tuple[Callable[[int], int], int]] = {
 }
 
 
-def install(cpu: Cpu, device: Device) -> dict[int, Entry]:
+def install(cpu: Cpu, device: PeripheralAccess) -> dict[int, Routine]:
     """Write the ROM's tables into memory, and give its routines by their addresses."""
     memory, is_first = cpu.memory, cpu.memory.layout.pico is Pico.RP2040
-    routines: dict[int, Entry] = {}
+    routines: dict[int, Routine] = {}
     known: dict[str, int] = {}  # what a look-up gives, by its code of two letters
 
-    def add(routine: Entry) -> int:
+    def add(routine: Routine) -> int:
         address = _FIRST_ROUTINE + 4 * len(routines)
         routines[address] = routine
         return address | cpu.isa.code_bit
@@ -74,7 +74,7 @@ def install(cpu: Cpu, device: Device) -> dict[int, Entry]:
     return routines
 
 
-def _on_words(routine: floats.Routine, cycles: int) -> Entry:
+def _on_words(routine: floats.Routine, cycles: int) -> Routine:
     def run(cpu: Cpu) -> None:
         result = routine(cpu.registers[:4].tolist())
         cpu.registers[: len(result)] = result
@@ -98,14 +98,14 @@ def _tell_chip_info(cpu: Cpu) -> None:
     cpu.registers[first] = 4
 
 
-def _set(device: Device, cpu: Cpu) -> None:
+def _set(device: PeripheralAccess, cpu: Cpu) -> None:
     start, byte, size = cpu.registers[:3].tolist()
     _check(cpu, start, size, writes=True)
     _store(device, cpu, start, bytes([byte & 255]) * size)
     cpu.meter.cycles += _CALL_CYCLES + size // 16 * _SET_CYCLES_PER_16 + size % 16
 
 
-def _copy(device: Device, cpu: Cpu) -> None:
+def _copy(device: PeripheralAccess, cpu: Cpu) -> None:
     start, source, size = cpu.registers[:3].tolist()
     _check(cpu, source, size, writes=False)
     _check(cpu, start, size, writes=True)
@@ -117,7 +117,7 @@ def _copy(device: Device, cpu: Cpu) -> None:
     cpu.meter.cycles += _CALL_CYCLES + by_words // 16 * _COPY_CYCLES_PER_16 + (size - by_words) * _BYTE_CYCLES
 
 
-def _store(device: Device, cpu: Cpu, start: int, data: bytes) -> None:
+def _store(device: PeripheralAccess, cpu: Cpu, start: int, data: bytes) -> None:
     """The USB controller's memory counts as a peripheral."""
     if cpu.memory.kind(start) != PageKind.DEVICE:
         cpu.memory.write(start, data)

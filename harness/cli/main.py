@@ -8,9 +8,9 @@ import sys
 from pathlib import Path
 
 from harness.board.install import TEMPLATES, install_agent
-from harness.emulator_options import NAMES, add_emulator_options, emulator_options
+from harness.cli.emulator_options import NAMES, add_emulator_options, emulator_options
+from harness.cli.validate.options import add_network_options
 from harness.errors import HarnessError
-from harness.validate.options import add_network_options
 
 
 def main() -> int:
@@ -79,7 +79,7 @@ def main() -> int:
 def _inspect(arguments: argparse.Namespace) -> int:
     from harness.firmware.image import Image
     from harness.firmware.listing import listing
-    from harness.target import as_text
+    from harness.text import as_text
 
     for line in listing(Image(arguments.elf), arguments.text):
         print(as_text(line.encode()))
@@ -87,14 +87,14 @@ def _inspect(arguments: argparse.Namespace) -> int:
 
 
 def _validate(arguments: argparse.Namespace) -> int:
-    from harness.validate.run import validate
+    from harness.cli.validate.run import validate
 
     return validate(arguments)
 
 
 def _init(arguments: argparse.Namespace) -> int:
-    from harness.first_test import write_first_test
-    from harness.validate.as_test import write_network_test
+    from harness.cli.first_test import write_first_test
+    from harness.cli.validate.as_test import write_network_test
 
     shared = ("run", "elf", "function", "setup", *NAMES)
     of_network = [value for name, value in vars(arguments).items() if name not in shared]
@@ -128,7 +128,7 @@ def _debug(arguments: argparse.Namespace) -> int:
     import pytest
 
     from harness.checks.saved import SavedFailures
-    from harness.target import as_text
+    from harness.text import as_text
 
     module = arguments.failures.with_name(arguments.failures.name.replace(".failures.json", ".py"))
     saved = SavedFailures(module, "")
@@ -153,7 +153,7 @@ def _boards(arguments: argparse.Namespace) -> int:
 
     from harness.board.bench import read_bench
     from harness.board.serial_session import greet
-    from harness.target import as_text
+    from harness.text import as_text
 
     ports = sorted(list_ports.comports())
     print("Ports:" if ports else "There are no serial ports.")
@@ -193,14 +193,14 @@ def _selftest(arguments: argparse.Namespace) -> int:
     options = [f"--mcu-target={arguments.target}", f"--mcu-bench={arguments.bench or 'bench.toml'}"]
     given = {name: value for name in ("paint_bytes", "baud", "boot") if (value := getattr(arguments, name)) is not None}
     if arguments.firmware:
-        if platform_named(arguments.target).where == "emulator":
+        if not platform_named(arguments.target).kind.has_line:
             raise HarnessError(f"the emulator does not use the agent; name a port, as in {arguments.target}@COM3")
         options.append(f"--mcu-firmware={arguments.firmware}")
     elif given:
         raise HarnessError("--paint-bytes, --baud and --boot describe your own image; pass it as --firmware")
-    tests = Path(__file__).with_name("selftest_image.py" if arguments.firmware else "selftest.py")
+    tests = Path(__file__).with_name("selftest") / ("image.py" if arguments.firmware else "contract.py")
     if arguments.firmware and is_behind_probe(platform_named(arguments.target), arguments.bench or "bench.toml"):
-        tests = tests.with_name("selftest_probe.py")
+        tests = tests.with_name("probe.py")
     alone = ["-c", os.devnull, f"--rootdir={tests.parent}", "--no-header", "--noconftest", "-p", "no:cacheprovider"]
     command = [sys.executable, "-m", "pytest", "-x", "--tb=short", *alone, *options, str(tests)]
     return subprocess.run(command, env=os.environ | {"MCU_HARNESS_SELFTEST_OPTIONS": json.dumps(given)}).returncode

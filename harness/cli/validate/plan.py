@@ -11,12 +11,13 @@ import numpy as np
 from harness.calling.values import Array, limits
 from harness.checks.agreement import assert_agrees
 from harness.checks.statistics import assert_statistics
+from harness.cli.validate.model import LibraryCall, describe, set_up
 from harness.errors import HarnessError
 from harness.networks.references import FileReference
 from harness.networks.runtimes import ModelFile, open_runtime
 from harness.sensors.datasets import Dataset, load
-from harness.target import Model, Target
-from harness.validate.model import Call, describe, set_up
+from harness.target.model import Model
+from harness.target.target import Target
 
 _DEFAULT_LIMITS = {"min_snr_db": 10.0}
 _DATA_OPTIONS = ("classes", "channel", "hop", "sample_rate")
@@ -27,30 +28,30 @@ _SYNTHETIC_ROWS = 8
 _CHUNK_ROWS = 256
 
 
-class Check(NamedTuple):
+class PlannedCheck(NamedTuple):
     """One check of the model."""
 
     test: str  # its name as a test
     title: str
-    call: Call
+    call: LibraryCall
     searches: bool = False
 
 
 @dataclass
-class Plan:
+class Validation:
     """A network that is ready in a target, with all that was done to get there and all that is to be checked."""
 
-    setup: list[Call]
-    description: Call
+    setup: list[LibraryCall]
+    description: LibraryCall
     model: Model
     exact: ModelFile | None  # the network that the firmware is meant to compute
     original: Path | None  # the float network that it was made from
     data: Any  # None, or what `inputs=` takes
-    data_calls: list[Call]  # that opened each part of the data
-    checks: list[Check]
+    data_calls: list[LibraryCall]  # that opened each part of the data
+    checks: list[PlannedCheck]
 
 
-def make_plan(mcu: Target, asked: Namespace) -> Plan:
+def make_plan(mcu: Target, asked: Namespace) -> Validation:
     runtimes = {path: open_runtime(path) for path in asked.reference}
     integer = [path for path, runtime in runtimes.items() if runtime.is_integer]
     floats = [path for path, runtime in runtimes.items() if not runtime.is_integer]
@@ -65,7 +66,7 @@ def make_plan(mcu: Target, asked: Namespace) -> Plan:
         description = describe(mcu, asked, list(runtimes.values()), _float_bounds(model, parts))
         model = description.on(mcu)
     data = None if not parts else parts[0] if len(parts) == 1 else tuple(parts)
-    plan = Plan(
+    plan = Validation(
         setup, description, model, next(iter(integer), model.tflite), next(iter(floats), None), data, data_calls, []
     )
     plan.checks = [*_agreements(plan, asked), *_statistics(plan, asked)]
@@ -80,7 +81,7 @@ def synthetic_rows(model: Model) -> tuple[Array, ...]:
     return tuple(s.from_unit(noise).reshape(-1, *s.shape) for s, noise in zip(model.inputs, noises, strict=True))
 
 
-def _agreements(plan: Plan, asked: Namespace) -> list[Check]:
+def _agreements(plan: Validation, asked: Namespace) -> list[PlannedCheck]:
     model = plan.model
     file = plan.exact
     is_quantised = any(spec.is_quantised for spec in (*model.inputs, *model.outputs))
@@ -107,18 +108,23 @@ def _agreements(plan: Plan, asked: Namespace) -> list[Check]:
         how += f" in all {len(model.layers)} layers" if reference.layer_tensors else unlike
     title = f"against {reference.runtime.name}{how}"
     checks = [
-        Check("agrees_on_searched_inputs", f"Searched inputs {title}", Call(assert_agrees, (file,), tolerance), True)
+        PlannedCheck(
+            "agrees_on_searched_inputs",
+            f"Searched inputs {title}",
+            LibraryCall(assert_agrees, (file,), tolerance),
+            True,
+        )
     ]
     if reference.runtime.graph.remembers:  # a single prediction never reads what another has stored
-        call = Call(assert_agrees, (file,), {**tolerance, "stream": True})
-        checks.append(Check("agrees_on_searched_sequences", f"Searched sequences {title}", call, True))
+        call = LibraryCall(assert_agrees, (file,), {**tolerance, "stream": True})
+        checks.append(PlannedCheck("agrees_on_searched_sequences", f"Searched sequences {title}", call, True))
     if plan.data is not None:  # first, as a failure on real data tells more than one on a searched input
-        call = Call(assert_agrees, (file,), {**tolerance, "inputs": plan.data})
-        checks.insert(0, Check("agrees_on_the_data", f"Data {title}", call))
+        call = LibraryCall(assert_agrees, (file,), {**tolerance, "inputs": plan.data})
+        checks.insert(0, PlannedCheck("agrees_on_the_data", f"Data {title}", call))
     return checks
 
 
-def _statistics(plan: Plan, asked: Namespace) -> list[Check]:
+def _statistics(plan: Validation, asked: Namespace) -> list[PlannedCheck]:
     options = {name: value for name in ("threshold", "background") if (value := getattr(asked, name)) is not None}
     file = plan.original or (plan.exact if options or asked.limit else None)
     if file is None or plan.data is None:
@@ -130,10 +136,10 @@ def _statistics(plan: Plan, asked: Namespace) -> list[Check]:
         raise HarnessError(f"the name of a limit starts with min_ or max_, as min_recall does; got {unknown[0]!r}")
     name = file.name if isinstance(file, Path) else "the .tflite file in the image"
     title = f"Statistics against {name}" + "".join(f", {key}={value:g}" for key, value in held_to.items())
-    return [Check("statistics", title, Call(assert_statistics, (file, plan.data), options | held_to))]
+    return [PlannedCheck("statistics", title, LibraryCall(assert_statistics, (file, plan.data), options | held_to))]
 
 
-def _data_calls(model: Model, asked: Namespace) -> list[Call]:
+def _data_calls(model: Model, asked: Namespace) -> list[LibraryCall]:
     options = {name: value for name in _DATA_OPTIONS if (value := getattr(asked, name)) is not None}
     if len(asked.data) not in (0, len(model.inputs)):
         raise HarnessError(
@@ -144,7 +150,7 @@ def _data_calls(model: Model, asked: Namespace) -> list[Call]:
         option = next(iter(options)).replace("_", "-")
         raise HarnessError(f"--{option} describes sound, image or NumPy files; pass those as --data")
     return [
-        Call(load, (Path(path), spec), {}) if table else Call(Dataset, (Path(path), spec), options)
+        LibraryCall(load, (Path(path), spec), {}) if table else LibraryCall(Dataset, (Path(path), spec), options)
         for path, spec, table in zip(asked.data, model.inputs, is_table, strict=False)
     ]
 

@@ -7,17 +7,17 @@ from typing import Any, NamedTuple, TypeVar
 from harness.calling.layers import Layer
 from harness.calling.values import Input, Output
 from harness.errors import HarnessError
-from harness.firmware.types import CType, Kind
+from harness.firmware.types import CType, TypeKind
 from harness.networks.graph import RESHAPES, Tensor
 from harness.networks.micro import find_interpreter, has_tried_to_allocate, tflite_micro
 from harness.networks.runtimes import Runtime
-from harness.target import Target
+from harness.target.target import Target
 
 _ALLOCATE = "MicroInterpreter::AllocateTensors"
 _Spec = TypeVar("_Spec", Input, Output)
 
 
-class Call(NamedTuple):
+class LibraryCall(NamedTuple):
     """A call of the library, less its first argument. `validate` makes it, and `init` writes it down."""
 
     function: Any  # or the name of a method
@@ -30,12 +30,12 @@ class Call(NamedTuple):
         return self.function(subject, *self.arguments, **self.options, **more)
 
 
-def set_up(mcu: Target, asked: Namespace) -> list[Call]:
+def set_up(mcu: Target, asked: Namespace) -> list[LibraryCall]:
     """Get the network ready, and give the calls that did it."""
     calls = []
 
     def make(method: str, *arguments: str) -> None:
-        calls.append(Call(method, arguments, {}))
+        calls.append(LibraryCall(method, arguments, {}))
         calls[-1].on(mcu)
 
     if not (asked.function or mcu.image.names.is_function("MicroInterpreter::Invoke")):
@@ -62,14 +62,16 @@ def set_up(mcu: Target, asked: Namespace) -> list[Call]:
     return calls
 
 
-def describe(mcu: Target, asked: Namespace, references: Sequence[Runtime], bounds: Sequence[float] | None) -> Call:
+def describe(
+    mcu: Target, asked: Namespace, references: Sequence[Runtime], bounds: Sequence[float] | None
+) -> LibraryCall:
     """The call that makes the model. `bounds` are the least and the largest value of every input."""
     limits = dict(zip(("min_value", "max_value"), bounds or (), strict=False))
     options: dict[str, Any] = {"state": asked.state} if asked.state else {}
     if not asked.function:
         if asked.layer or asked.input_shape or asked.input_quantisation or asked.output_quantisation:
             raise HarnessError("TFLite Micro tells its own layers, shapes and quantisation; leave those options out")
-        return Call(tflite_micro, (asked.interpreter,) * bool(asked.interpreter), options | limits)
+        return LibraryCall(tflite_micro, (asked.interpreter,) * bool(asked.interpreter), options | limits)
     if not references:
         raise HarnessError(f"there is nothing to check {asked.function} against; pass --reference MODEL")
     reference = max(references, key=lambda each: each.is_integer)  # which knows the quantisation
@@ -78,14 +80,14 @@ def describe(mcu: Target, asked: Namespace, references: Sequence[Runtime], bound
     if signature is None or signature.parameters is None:
         raise HarnessError(f"there is no debug information for {asked.function}; build it with -g")
     types = [ctype for _, ctype in signature.parameters]
-    is_returned = outputs == 1 and len(types) == inputs and signature.returns.kind is Kind.NUMBER
+    is_returned = outputs == 1 and len(types) == inputs and signature.returns.kind is TypeKind.NUMBER
     if len(types) != inputs + outputs - is_returned or any(ctype.element is None for ctype in types):
         raise HarnessError(
             f"{reference.name} has {inputs} input(s) and {outputs} output(s), and {asked.function} must take just a "
             "buffer of numbers for each; wrap it in such a function, or describe it in a test with mcu.model(...)"
         )
     # The inputs are the const buffers, or else the first.
-    order = sorted(range(len(types)), key=lambda n: types[n].kind is Kind.POINTER and not types[n].target.const)
+    order = sorted(range(len(types)), key=lambda n: types[n].kind is TypeKind.POINTER and not types[n].target.const)
     shapes = _one_each(asked.input_shape, inputs, "--input-shape")
     quantisations = [
         *_one_each(asked.input_quantisation, inputs, "--input-quantisation"),
@@ -101,7 +103,7 @@ def describe(mcu: Target, asked: Namespace, references: Sequence[Runtime], bound
         options["returns"] = _spec(Output, signature.returns, reference.outputs[0], quantisations[-1])
     if asked.layer:
         options["layers"] = _layers(mcu, asked.layer, reference)
-    return Call("model", (asked.function, *(specs[place] for place in sorted(specs))), options)
+    return LibraryCall("model", (asked.function, *(specs[place] for place in sorted(specs))), options)
 
 
 def _has_run(mcu: Target, asked: Namespace) -> bool:
@@ -140,7 +142,7 @@ def _spec(
     if -1 in shape:
         raise HarnessError(f"the reference leaves the shape {tensor.shape} open; export it with fixed sizes")
     scale, zero_point = quantisation or ((tensor.scale, tensor.zero_point) if dtype == tensor.dtype else (1, 0))
-    shape = () if ctype.kind is Kind.NUMBER else shape or (1,)
+    shape = () if ctype.kind is TypeKind.NUMBER else shape or (1,)
     return kind(dtype, shape, scale=scale, zero_point=zero_point, **options)
 
 
@@ -156,7 +158,7 @@ def _layers(mcu: Target, named: list[tuple[str, str]], reference: Runtime) -> li
             output = Output(tensor.dtype, tensor.row_shape, scale=tensor.scale, zero_point=tensor.zero_point, at=buffer)
         else:
             ctype = mcu.image.names.variable(buffer)[1]
-            if ctype.kind is not Kind.ARRAY or ctype.element is None:
+            if ctype.kind is not TypeKind.ARRAY or ctype.element is None:
                 raise HarnessError(f"{buffer} is {ctype.name}, and --layer needs an array of numbers")
             output = Output(ctype.element, ctype.size // ctype.element.itemsize, at=buffer)
         layers.append(Layer(function, output))

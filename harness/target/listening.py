@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar, cast
 if TYPE_CHECKING:  # pytest imports this module in every run, and these bring NumPy
     from harness.calling.values import Array
     from harness.errors import CheckFailed
-    from harness.results import Results
-    from harness.target import Model, Target
+    from harness.target.model import Model
+    from harness.target.results import Results
+    from harness.target.target import Target
 
 Batch = tuple["Array", ...]  # one array per Input, with equally many rows
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -32,7 +33,7 @@ class Action(enum.Enum):
     CHANGE = enum.auto()  # anything else that alters the target's state
 
 
-class Step(NamedTuple):
+class TargetUse(NamedTuple):
     """One thing that a test does to a target, in a form that can be repeated on another target."""
 
     action: Action
@@ -94,7 +95,7 @@ class CheckListener(Protocol):
 class Listener(Protocol):
     """Hears all that a test does with firmware."""
 
-    def step(self, target: "Target", step: Step) -> Any:
+    def step(self, target: "Target", step: TargetUse) -> Any:
         """Take the step, and return what it gives."""
 
     def ran(self, model: "Model", batch: Batch, results: "Results", stream: bool) -> None:
@@ -137,7 +138,7 @@ def step(action: Action) -> Callable[[_Function], _Function]:
         def heard(target: "Target", /, *arguments: Any, **named: Any) -> Any:
             if _listener is None:
                 return function(target, *arguments, **named)
-            return _listener.step(target, Step(action, function, arguments, named))
+            return _listener.step(target, TargetUse(action, function, arguments, named))
 
         return cast(_Function, heard)
 

@@ -10,12 +10,12 @@ import numpy as np
 from harness.calling.layers import Layer
 from harness.calling.values import Input, Output, limits
 from harness.checks.budget import find_slowest
+from harness.cli.emulator_options import as_fixtures, emulator_options
+from harness.cli.first_test import new_test_path, write_test
+from harness.cli.validate.model import LibraryCall
+from harness.cli.validate.plan import Validation, make_plan
 from harness.emulator.emulator import Emulator
-from harness.emulator_options import as_fixtures, emulator_options
 from harness.errors import CheckFailed
-from harness.first_test import new_test_path, write_test
-from harness.validate.model import Call
-from harness.validate.plan import Plan, make_plan
 
 _WIDTH = 116  # of a statement, after its indentation
 _BUDGET_EFFORT = 0.2
@@ -51,7 +51,7 @@ def write_network_test(asked: Namespace) -> str:
     return write_test(path, title, asked.elf, as_fixtures(options) + "\n\n".join(blocks)) + warning
 
 
-def _budget(plan: Plan) -> tuple[str, str]:
+def _budget(plan: Validation) -> tuple[str, str]:
     """The arguments of `assert_budget`, and what to tell the user of them."""
     try:
         seen = find_slowest(plan.model, seed=0, effort=_BUDGET_EFFORT)
@@ -66,7 +66,7 @@ def _function(signature: str, statements: list[str], is_fixture: bool = False) -
     return "@pytest.fixture\n" * is_fixture + f"def {signature}:\n" + "".join(f"    {each}\n" for each in statements)
 
 
-def _statement(call: Call, subject: str, prefix: str = "", known: dict[int, str] | None = None) -> str:
+def _statement(call: LibraryCall, subject: str, prefix: str = "", known: dict[int, str] | None = None) -> str:
     """`known` has the names that stand for some objects in the test, by their identity."""
 
     def source(value: Any) -> str:

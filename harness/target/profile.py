@@ -10,7 +10,7 @@ from harness.errors import HarnessError
 from harness.files import write_whole
 from harness.firmware.image import Image
 
-Stack = tuple[str, ...]  # function names, outermost first
+CallStack = tuple[str, ...]  # function names, outermost first
 Coverage = dict[str, dict[int, int]]  # runs, by path and line
 
 
@@ -18,7 +18,7 @@ class Profile:
     """The cycles of all that ran inside `with mcu.profile()`. It is filled in when the block ends."""
 
     def __init__(self, image: Image, unit: str, cycle_source: str) -> None:
-        self.samples: Counter[tuple[Stack, int]] = Counter()  # by stack and instruction
+        self.samples: Counter[tuple[CallStack, int]] = Counter()  # by stack and instruction
         self._image = image
         self._unit = unit  # what is counted: cycles or instructions
         self._cycle_source = cycle_source

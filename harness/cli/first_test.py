@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 import harness
-from harness.emulator_options import as_fixtures
+from harness.cli.emulator_options import as_fixtures
 from harness.errors import CheckFailed, Fault, HarnessError
 from harness.firmware.chips import suggested
 from harness.firmware.image import Image
-from harness.firmware.types import CType, Kind
-from harness.target import Target
+from harness.firmware.types import CType, TypeKind
+from harness.target.target import Target
 
 _TEMPLATE = '''"""A first test of {title}, written by `mcu-harness init`."""
 
@@ -111,7 +111,9 @@ class _Draft:
         if signature is None or signature.parameters is None:
             raise HarnessError(f"there is no debug information for {function}; build it with -g")
         self._mcu, self._function, self._parameters = mcu, function, signature.parameters
-        self._has_buffers = any(ctype.kind is Kind.POINTER and _holds_numbers(ctype) for _, ctype in self._parameters)
+        self._has_buffers = any(
+            ctype.kind is TypeKind.POINTER and _holds_numbers(ctype) for _, ctype in self._parameters
+        )
         self._nbytes: dict[str, int] = {}  # by the name that a fault gives a buffer
         self._inputs: set[str] = set()
         self.warning = ""
@@ -169,7 +171,7 @@ class _Draft:
 
     def _arguments(self) -> tuple[list[tuple[Any, str]], bool]:
         """Each as a value and as Python, and whether any is an Input."""
-        pointers = [(name, t) for name, t in self._parameters if t.kind is Kind.POINTER and _holds_numbers(t)]
+        pointers = [(name, t) for name, t in self._parameters if t.kind is TypeKind.POINTER and _holds_numbers(t)]
         self._inputs = {name for name, t in pointers if t.target.const} or {name for name, _ in pointers[:1]}
         arguments = [self._argument(name, ctype, top=True) for name, ctype in self._parameters]
         return arguments, any("Input(" in text for _, text in arguments)
@@ -178,26 +180,26 @@ class _Draft:
         if name == "this":
             expression = "&" + self._object(ctype.target)
             return expression, repr(expression)
-        if ctype.kind is Kind.POINTER and _holds_numbers(ctype):
+        if ctype.kind is TypeKind.POINTER and _holds_numbers(ctype):
             dtype = ctype.element or np.dtype(np.uint8)
             count = -(-self._nbytes.setdefault(name, 1) // dtype.itemsize)
             if not top:
                 return np.zeros(count, dtype), f"np.zeros({count}, np.{dtype})"
             kind = harness.Input if name in self._inputs else harness.Output
             return kind(dtype, count), f"{kind.__name__}(np.{dtype}, {count})"
-        if ctype.kind is Kind.POINTER:
-            if ctype.target.kind is not Kind.STRUCT or not top:
+        if ctype.kind is TypeKind.POINTER:
+            if ctype.target.kind is not TypeKind.STRUCT or not top:
                 return None, "None"
             return self._argument(name, ctype.target, top)
-        if ctype.kind is Kind.STRUCT:
+        if ctype.kind is TypeKind.STRUCT:
             fields, end = {}, 0
             for field in ctype.fields.values():
                 if field.first_bit >= end:  # of a union, the first
-                    inner = top and not field.bits and field.type.kind is not Kind.POINTER
+                    inner = top and not field.bits and field.type.kind is not TypeKind.POINTER
                     fields[field.name], end = self._argument(f"{name}.{field.name}", field.type, inner), field.end_bit
             listed = ", ".join(f"{key!r}: {text}" for key, (_, text) in fields.items())
             return {key: value for key, (value, _) in fields.items()}, f"{{{listed}}}"
-        if ctype.kind is Kind.ARRAY:
+        if ctype.kind is TypeKind.ARRAY:
             if top and ctype.element is not None and ctype.size and not self._has_buffers:
                 count = ctype.size // ctype.element.itemsize
                 return harness.Input(ctype.element, count), f"Input(np.{ctype.element}, {count})"
@@ -218,4 +220,4 @@ class _Draft:
 
 
 def _holds_numbers(pointer: CType) -> bool:
-    return pointer.element is not None or pointer.target.kind is Kind.VOID or pointer.target.bare_name == "char"
+    return pointer.element is not None or pointer.target.kind is TypeKind.VOID or pointer.target.bare_name == "char"

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from harness import listening
+from harness.cli.emulator_options import emulator_options
+from harness.cli.validate.plan import PlannedCheck, Validation, make_plan, synthetic_rows
 from harness.connections import Connections
-from harness.emulator_options import emulator_options
 from harness.errors import CheckFailed, Fault, HarnessError
 from harness.files import write_whole
 from harness.firmware.boards import Platform, platform_named
@@ -19,8 +19,10 @@ from harness.gate.recorder import Recorder
 from harness.gate.watch import Brief
 from harness.networks.table import measure_layers
 from harness.sensors.datasets import Dataset
-from harness.target import Target, as_text
-from harness.validate.plan import Check, Plan, make_plan, synthetic_rows
+from harness.target import listening
+from harness.target.capability import Capability
+from harness.target.target import Target
+from harness.text import as_text
 
 _MOST_TABLE_ROWS = 32  # of the data
 
@@ -80,7 +82,7 @@ def _validate(mcu: Target, asked: Namespace) -> int:
 
 
 @contextlib.contextmanager
-def _recorded(recorder: Recorder, check: Check) -> Iterator[None]:
+def _recorded(recorder: Recorder, check: PlannedCheck) -> Iterator[None]:
     recorder.begin_test(check.title, "emulator")
     try:
         with listening.attached(recorder):
@@ -91,10 +93,10 @@ def _recorded(recorder: Recorder, check: Check) -> Iterator[None]:
     recorder.end_test()
 
 
-def _layers(plan: Plan, failures: list[CheckFailed]) -> str:
+def _layers(plan: Validation, failures: list[CheckFailed]) -> str:
     model = plan.model
     if not model.shows_layers:
-        if "emulator" not in model.target.has:
+        if Capability.LAYERS not in model.target.has:
             return "Only the outputs were compared, as layers need the emulator."
         remedy = "this release of TFLite Micro does not show them" if model.tflite else "name them with --layer"
         return f"Only the outputs were compared, and no layers: {remedy}."
@@ -128,7 +130,7 @@ def _spread(part: Any) -> Any:
     return np.array([part[number] for number in numbers.tolist()])
 
 
-def _costs(mcu: Target, plan: Plan) -> str:
+def _costs(mcu: Target, plan: Validation) -> str:
     model = plan.model
     tally = mcu.tally(model.name)
     lines: list[tuple[str, str]] = []

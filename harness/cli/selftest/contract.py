@@ -9,8 +9,9 @@ import pytest
 import harness
 from harness import Fault, HarnessError, Input, Output
 from harness.firmware.boards import TARGETS, Platform
-from harness.results import Results
-from harness.target import Target
+from harness.target.capability import Capability
+from harness.target.results import Results
+from harness.target.target import Target
 
 
 @pytest.fixture
@@ -128,7 +129,7 @@ def test_fault_names_its_row_and_resets(mcu: Target, function: str) -> None:
 
 def test_check_that_the_target_cannot_do_raises(mcu: Target) -> None:
     model = mcu.model("negate", Input(np.int8))
-    if "cycles" in mcu.has:
+    if Capability.CYCLES in mcu.has:
         assert harness.assert_budget(model, cycles=8, inputs=[1]).max_cycles <= 8
     else:
         with pytest.raises(HarnessError, match=r"counts instructions|only instructions are counted|stands still"):

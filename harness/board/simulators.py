@@ -1,0 +1,70 @@
+"""How to start each simulator that can stand in for a board. `firmware/target_kinds.py` lists these functions."""
+
+import ctypes.util
+import shutil
+import sys
+from dataclasses import dataclass
+
+from harness.errors import HarnessError
+from harness.firmware.boards import Platform, core_at
+from harness.firmware.chips import fitted
+from harness.firmware.image import Image
+from harness.isa.cores import Core
+
+_QEMU_ARM = ["qemu-system-arm"], "qemu-system-arm"
+_QEMU_RISCV = ["qemu-system-riscv32", "-bios", "none"], "qemu-system-misc"
+
+
+@dataclass(frozen=True)
+class Launch:
+    """The command that starts a simulator, and what the firmware's counter counts there."""
+
+    command: list[str]  # "{elf}" stands for the image, and "{fd}" for the listening socket of the serial line
+    cycle_source: str | None = None  # None if it is enough to say that instructions are counted
+    ticks_per_instruction: float | None = None  # None if the counter counts cycles
+    modelled: Core | None = None  # the core whose cycle model gives the counts, if they are ours
+
+
+def virtual(platform: Platform, image: Image) -> Launch:
+    """Our own emulator, which runs the agent in a child process."""
+    _check_family(platform, image, runs_avr=False)
+    if image.address_of("mcu_port_write") is None or not image.vectors:
+        raise HarnessError(f"{image.path.name} has no start-up code and port; build it for a board")
+    core = core_at(platform) if platform.core else image.architecture.core()
+    image.architecture.check_emulable()
+    core = fitted(core, image)
+    image.architecture.check_core(core)
+    board = str(platform.folder.path) if platform.folder else platform.name or core.name
+    command = [sys.executable, "-m", "harness.board.virtual", "{elf}", "{fd}", board]
+    source = f"{core.cycle_source}, on a virtual board"
+    return Launch(command, source, modelled=core) if core.is_modelled else Launch(command, source, 1)
+
+
+def qemu(platform: Platform, image: Image) -> Launch:
+    """QEMU, with the machine that the board's folder names. Its clock follows the number of instructions."""
+    _check_family(platform, image, runs_avr=False)
+    table = platform.folder and platform.folder.qemu
+    if not table:
+        raise HarnessError(f"{platform.name} has no QEMU machine; choose a board whose board.toml has a [qemu] table")
+    image.architecture.check_core(core_at(platform))
+    command, package = _QEMU_RISCV if image.architecture.is_riscv else _QEMU_ARM
+    if not shutil.which(command[0]):
+        raise HarnessError(f"{command[0]} is not installed; on Debian, install the package {package}")
+    command = [*command, "-M", table.machine, "-kernel", "{elf}", "-icount", f"shift={table.icount_shift}"]
+    command += ["-display", "none", "-monitor", "none", "-nic", "none", *["-serial", "null"] * table.serial]
+    command += ["-chardev", "socket,id=link,fd={fd},server=on,wait=on,nodelay=on", "-serial", "chardev:link"]
+    return Launch(command, ticks_per_instruction=table.ticks_per_instruction)
+
+
+def simavr(platform: Platform, image: Image) -> Launch:
+    """simavr's library, which counts an AVR's cycles."""
+    _check_family(platform, image, runs_avr=True)
+    if not ctypes.util.find_library("simavr"):
+        raise HarnessError("simavr's library is not installed; on Debian, install simavr")
+    command = [sys.executable, "-m", "harness.board.simavr", "{elf}", "{fd}", str(platform.core)]
+    return Launch(command, f"counted by simavr for {platform.core}")
+
+
+def _check_family(platform: Platform, image: Image, runs_avr: bool) -> None:
+    if image.is_avr != runs_avr:
+        raise HarnessError(f"{platform} cannot run {image.path.name}; use simavr for AVR, and only for AVR")

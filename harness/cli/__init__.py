@@ -1,0 +1,1 @@
+"""The `mcu-harness` command and its subcommands."""

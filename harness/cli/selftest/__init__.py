@@ -1,0 +1,1 @@
+"""The test modules that `mcu-harness selftest` gives to pytest."""
