@@ -13,7 +13,7 @@ from hypothesis.extra.numpy import arrays
 
 import harness
 
-PLANTED = Path(__file__).parents[1] / "tests" / "planted"
+PLANTED = Path(__file__).parents[1] / "tests" / "support" / "planted"
 SEEDS = 5
 
 

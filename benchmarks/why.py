@@ -1,4 +1,4 @@
-"""How often a failure's `why` names the right line, over the mistakes in tests/planted, and how long that takes.
+"""How often a failure's `why` names the right line of a planted mistake, and how long that takes.
 
 Arguments choose among the builds and the routines, such as `gcc -Os cortex-m4f fir_q15`. With `search`, the failing
 inputs are searched for and shrunk, and with `show`, right answers are printed too.
@@ -15,7 +15,9 @@ from types import SimpleNamespace
 
 import harness
 
-planted = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[1] / "tests" / "planted" / "mistakes.py")))
+planted = SimpleNamespace(
+    **runpy.run_path(str(Path(__file__).parents[1] / "tests" / "support" / "planted" / "mistakes.py"))
+)
 
 
 def chosen(options: Collection[str]) -> list[str]:

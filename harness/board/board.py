@@ -27,7 +27,7 @@ from harness.calling.plan import Plan, Role
 from harness.calling.values import Array, is_finite
 from harness.errors import Fault, HarnessError, NoRoom
 from harness.firmware.boards import Platform
-from harness.firmware.image import AVR_RAM, Image
+from harness.firmware.image import Image
 from harness.target import listening
 from harness.target.backend import Setup
 from harness.target.capability import Capability
@@ -164,7 +164,7 @@ class Board(Target):
 
     def _check_writable(self, address: int, size: int) -> None:
         """The agent would write anywhere, and a byte at a time, which a peripheral may not take."""
-        start = address + AVR_RAM * self.image.is_avr
+        start = address + self.image.traits.ram_offset
         stored = any(s.address < start + size and start < s.end for s in self.image.sections if not s.in_ram)
         if stored or not any(abs(s.address - start) < 1 << 24 for s in self.image.sections if s.in_ram):
             raise HarnessError(f"on {self.name}, only RAM can be written, and {address:#010x} is not in it")
@@ -211,7 +211,7 @@ class Board(Target):
 
     @cached_property
     def _twin(self) -> "Twin | None":
-        if self.image.is_avr:
+        if not self.image.traits.is_emulated:
             return None
         from harness.board.twin import Twin  # the emulator takes a second to import, and few models need it
 

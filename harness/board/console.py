@@ -12,6 +12,8 @@ from harness.board.port import RETURN_SECONDS, PortLost
 from harness.errors import HarnessError
 from harness.firmware.boards import Platform
 from harness.firmware.image import Image
+from harness.isa import avr
+from harness.isa.sets import traits_of
 from harness.text import as_text
 
 _MOST_BYTES = 16 << 20
@@ -47,7 +49,9 @@ class Console:
         except BaseException:
             self.port.close()
             raise
-        is_other_kind = (platform.core and not platform.core.startswith("atmega")) or (image and not image.is_avr)
+        is_other_kind = (platform.core and traits_of(platform.core) is not avr.TRAITS) or (
+            image and image.traits is not avr.TRAITS
+        )
         self._may_be_arduino = not (self.port.is_stand_in or is_other_kind)
         self._received = bytearray()
         self._matched = 0

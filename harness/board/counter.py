@@ -7,6 +7,7 @@ from harness.calling.values import Array
 from harness.errors import HarnessError
 from harness.firmware.boards import Platform
 from harness.firmware.image import Image
+from harness.isa import avr
 
 PASS_CYCLES = 32  # instructions in one pass of the agent's loop, and the least cycles; on AVR, its exact cycles
 
@@ -41,8 +42,7 @@ class Counter:
         except Crashed as crashed:
             cause = crashed.cause or "it faulted or was reset"
             raise HarnessError(f"{self._name} failed while its counter was tried: {cause}") from None
-        # The yardstick is a move and a return; on AVR, two moves and a return.
-        known = 6 if image.is_avr else 4 if image.architecture.family() == "cortex-m0" else 3
+        known = 4 if image.architecture.family() == "cortex-m0" else image.traits.empty_function_cycles
         self._overhead = int(self._units(ticks).min()) - (2 if session.port.ticks_per_instruction else known)
 
     @property
@@ -126,9 +126,9 @@ class Counter:
     def _plausible_rates(self) -> tuple[float, float]:
         """Ticks per instruction of the loop. Each addition needs the last, so most cores take a cycle for each."""
         image = self._image
-        if image.is_avr or self._session.port.ticks_per_instruction:
+        if image.traits.has_fixed_timing or self._session.port.ticks_per_instruction:
             return 0.99, 1.01
-        low = 0.94 if image.architecture.is_riscv or image.architecture.family() in _SINGLE_ISSUE else 0.47
+        low = 0.94 if not image.traits.may_issue_two or image.architecture.family() in _SINGLE_ISSUE else 0.47
         # Slow flash stretches the loop, and only a board's folder tells how slow it is.
         return low, 1.85 * (1 + self._folder.wait_states) if self._folder else 8
 
@@ -137,7 +137,7 @@ class Counter:
 
     def _doubt(self) -> HarnessError:
         cause = "a call took 2^31 ticks or more, or the counter has fewer than 32 bits"
-        if self._image.is_avr:
+        if self._image.traits is avr.TRAITS:
             cause = (
                 "interrupts were masked for 32,768 cycles or more, or the firmware has set Timer1 to another rate or "
                 "mode. Mask them for less, and leave Timer1 to the port"

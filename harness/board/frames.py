@@ -16,7 +16,7 @@ from harness.board.spans import Span
 from harness.board.workspace import AgentStep, Breach, StepKind
 from harness.calling.values import Array
 from harness.errors import HarnessError
-from harness.firmware.image import AVR_RAM, Image
+from harness.firmware.image import Image
 
 MOST_PAINT_BYTES = 64 << 10
 
@@ -45,7 +45,7 @@ class Frames:
         self._session = session
         self._counter = counter
         self._image = image
-        self.stack_top = counter.stack_pointer + image.is_avr  # an AVR's points at the next free byte
+        self.stack_top = counter.stack_pointer + image.traits.stack_top_offset
         self.stack, self.unused = _free_memory(image, self.stack_top, paint_bytes)
         self._turn = 0  # of the paint
         self._loaded_cycles = 0.0  # that the loaded job allows a frame
@@ -149,8 +149,7 @@ class Frames:
         if registers := [name for name in names if name != "mask"]:
             causes.append(f"callee-saved register changed: {', '.join(registers)} must be as the caller left it")
         if "mask" in names:
-            mask = "SREG's I bit" if self._image.is_avr else "PRIMASK, FAULTMASK or BASEPRI"
-            mask = "mstatus.MIE" if self._image.architecture.is_riscv else mask
+            mask = self._image.traits.interrupt_mask
             causes.append(f"interrupt mask changed: the function returned with {mask} other than it found it")
         return "; ".join(causes) or _STRAY
 
@@ -181,7 +180,7 @@ def free_stack_floor(image: Image, top: int, paint_bytes: int | None) -> tuple[i
             f"{image.path.name} has a heap, so the free stack below {top:#x} is unknown; "
             "pass paint_bytes= (to selftest, --paint-bytes), the bytes of stack that the agent may paint"
         )
-    base = AVR_RAM if image.is_avr else 0
+    base = image.traits.ram_offset
     data_end = image.stack_floor(base + top) - base
     bank = (top - 1) & -(16 << 20)
     return max(data_end, bank, top - paint_bytes if paint_bytes else 0), paint_bytes is None and data_end > bank

@@ -47,7 +47,7 @@ class ProbeSession(Session):
     ) -> None:
         boot, free_ram, paint_bytes, interrupts = options
         super().__init__(probe, image, timeout, clock_hz)
-        if image.is_avr or image.architecture.is_riscv or not image.vectors:
+        if not (image.traits.has_vector_table and image.vectors):
             raise HarnessError(f"a probe needs a Cortex-M image with a vector table, and {image.name} is none")
         if boot is False:
             raise HarnessError("a board must run its start-up code; give boot= a place to stop at, or leave it out")

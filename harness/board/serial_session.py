@@ -102,7 +102,7 @@ class SerialSession(Session):
     def _check_image(self, agent: Agent) -> None:
         image = self._image
         # Ask nothing of another image's agent, since our addresses could make it fault.
-        yardstick = image.function_at(agent.yardstick * 2 if image.is_avr else agent.yardstick & ~1)
+        yardstick = image.function_at(image.traits.code_address(agent.yardstick))
         same = (
             bool(yardstick and yardstick.name.startswith("mcu_agent_yardstick"))
             and agent.word_bytes == image.word_bytes

@@ -9,10 +9,8 @@ from harness.errors import HarnessError
 from harness.firmware.boards import Platform, core_at
 from harness.firmware.chips import fitted
 from harness.firmware.image import Image
+from harness.isa import avr
 from harness.isa.cores import Core
-
-_QEMU_ARM = ["qemu-system-arm"], "qemu-system-arm"
-_QEMU_RISCV = ["qemu-system-riscv32", "-bios", "none"], "qemu-system-misc"
 
 
 @dataclass(frozen=True)
@@ -47,10 +45,10 @@ def qemu(platform: Platform, image: Image) -> Launch:
     if not table:
         raise HarnessError(f"{platform.name} has no QEMU machine; choose a board whose board.toml has a [qemu] table")
     image.architecture.check_core(core_at(platform))
-    command, package = _QEMU_RISCV if image.architecture.is_riscv else _QEMU_ARM
-    if not shutil.which(command[0]):
-        raise HarnessError(f"{command[0]} is not installed; on Debian, install the package {package}")
-    command = [*command, "-M", table.machine, "-kernel", "{elf}", "-icount", f"shift={table.icount_shift}"]
+    traits = image.traits
+    if not shutil.which(traits.qemu[0]):
+        raise HarnessError(f"{traits.qemu[0]} is not installed; on Debian, install the package {traits.qemu_package}")
+    command = [*traits.qemu, "-M", table.machine, "-kernel", "{elf}", "-icount", f"shift={table.icount_shift}"]
     command += ["-display", "none", "-monitor", "none", "-nic", "none", *["-serial", "null"] * table.serial]
     command += ["-chardev", "socket,id=link,fd={fd},server=on,wait=on,nodelay=on", "-serial", "chardev:link"]
     return Launch(command, ticks_per_instruction=table.ticks_per_instruction)
@@ -66,5 +64,5 @@ def simavr(platform: Platform, image: Image) -> Launch:
 
 
 def _check_family(platform: Platform, image: Image, runs_avr: bool) -> None:
-    if image.is_avr != runs_avr:
+    if (image.traits is avr.TRAITS) != runs_avr:
         raise HarnessError(f"{platform} cannot run {image.path.name}; use simavr for AVR, and only for AVR")

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from harness.board.spans import Span, in_pieces, merged, without
-from harness.firmware.image import AVR_RAM, Image
+from harness.firmware.image import Image
 
 HEAP = "the heap"
 
@@ -72,7 +72,7 @@ def heap_of(image: Image, memory: BoardRam, call: Callable[[int], int], rest_is_
     `call` calls a function pointer with a zero. Unless `rest_is_unused`, the firmware may have an allocator of its own
     in the RAM between its variables and its stack.
     """
-    base = AVR_RAM * image.is_avr
+    base = image.traits.ram_offset
     if (variable := image.address_of("__brkval")) is not None:
         end = int.from_bytes(memory.read(variable - base, image.word_bytes), "little")
     elif function := image.address_of("_sbrk") or image.address_of("sbrk"):

@@ -51,10 +51,6 @@ class AgentStep(NamedTuple):
     subject: str = ""  # the argument that it watches
 
 
-def _names(letter: str, *numbers: int) -> list[str]:
-    return [f"{letter}{number}" for number in numbers]
-
-
 class Workspace:
     """The addresses of the job's fields, and the bytes of a job."""
 
@@ -64,22 +60,16 @@ class Workspace:
         self.start = agent.workspace
         self.end = agent.workspace + agent.workspace_bytes
         self.frame: Span = (agent.workspace - agent.frame_bytes, agent.frame_bytes)
-        if image.is_avr:
-            arguments = _names("r", *range(18, 26))
-            kept = [*_names("r", *range(2, 18), 28, 29, 1), "r1", "sp", "sp", "mask", "mask"]
-        elif image.architecture.is_riscv:
-            arguments = _names("a", *range(8))
-            kept = [*_names("s", *range(12)), "sp", "mask"]
-        else:
-            arguments = _names("r", *range(4))
-            kept = [*_names("r", *range(4, 12)), "sp", "mask", *_names("s", *range(16, 32)) * agent.has_fpu]
-        self._names = [*arguments, *kept, *_names("s", *range(16)) * agent.has_fpu]
-        self._register_bytes = 1 if image.is_avr else 4
-        self._stacked_bytes = 0 if image.is_avr else 32 if image.architecture.is_riscv else 48
+        traits = image.traits
+        arguments = traits.arguments
+        kept = traits.preserved + traits.preserved_floats * agent.has_fpu
+        self._names = [*arguments, *kept, *traits.float_arguments * agent.has_fpu]
+        self._register_bytes = traits.register_bytes
+        self._stacked_bytes = traits.interrupt_frame_bytes
         # Where, among the registers, lie those that a function must preserve.
         self.kept: Span = (len(arguments) * self._register_bytes, len(kept) * self._register_bytes)
-        self.first_argument = "r22" if image.is_avr else arguments[0]  # if it has 32 bits
-        self.first_result = "r24" if image.is_avr else arguments[0]  # if it is a pointer
+        self.first_argument = traits.first_argument
+        self.first_result = traits.first_result
 
         registers = len(self._names) * self._register_bytes
         self.total = self.start

@@ -73,7 +73,7 @@ class Binder(Packer):
         self._function = function
         self._role = role
         self._abi = expressions.image.abi
-        self._align = 8 if expressions.image.is_avr else align or 1  # AVR reads any type at any address
+        self._align = (align or 1) if expressions.image.traits.needs_alignment else 8
         self._layout = Layout(function, self._abi, VOID, None)
         self._pieces = self._layout.pieces
         self.packers: list[Callable[[Any], bytes]] = []  # for the arguments whose like could be packed again

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from harness.errors import HarnessError
-from harness.firmware.image import AVR_RAM, Image
+from harness.firmware.image import Image
 from harness.firmware.symbols import split_file
 from harness.firmware.types import VOID, CType, Field, TypeKind
 
@@ -40,7 +40,7 @@ class Expressions:
         so_far = f"{file}:{parts[1]}" if file else parts[1]
         symbol, ctype = self.image.names.variable(so_far)
         place = Lvalue(symbol.address % (1 << 8 * self.image.word_bytes), ctype)
-        if self.image.is_avr and symbol not in self.image.variables():
+        if self.image.traits.ram_offset and symbol not in self.image.variables():
             raise HarnessError(f"{so_far} is not in RAM, and on AVR only RAM can be reached")
         for step in re.findall(r"(?:\.|->)[\w$]+|\[\w+\]", re.sub(r"\s", "", parts[2])):
             place = self._item(place, step, so_far) if step[0] == "[" else self._field(place, step, so_far)
@@ -70,7 +70,7 @@ class Expressions:
                 raise HarnessError(f"{at} is a bit-field; use read() and write() on it alone")
         else:
             address, ctype = self.pointer(at, "&" not in at) if isinstance(at, str) else (at, VOID)
-            start = address + AVR_RAM * self.image.is_avr  # there, flash has the same addresses as RAM
+            start = address + self.image.traits.ram_offset
             ends = [s.address + s.size for s in self.image.symbols if s.address <= start < s.address + s.size]
             room, exact = max(ends, default=start) - start, False
         element = ctype.element

@@ -91,7 +91,7 @@ def _regions(expressions: Expressions, name: object) -> list[Symbol]:
         raise HarnessError(
             f"the size of {name!r} is unknown, so it cannot be restored; name the variable that holds it"
         )
-    if not image.is_avr and any(s.address <= place.address < s.end for s in image.sections if not s.in_ram):
+    if not image.traits.ram_offset and any(s.address <= place.address < s.end for s in image.sections if not s.in_ram):
         raise HarnessError(f"{name!r} is not in RAM, so no prediction changes it; leave it out of state=")
     return [Symbol(name, place.address, _size(place), is_code=False, is_variable=True)]
 

@@ -109,7 +109,9 @@ class Batches:
             predicts = constants is not None
             buffers = place_buffers(plan, cpu.memory, predicts)
             stack = around.free_stack
-            if isinstance(plan.function, paths.InterruptPath):  # the main thread moves on, and what is free now will not stay so
+            if isinstance(
+                plan.function, paths.InterruptPath
+            ):  # the main thread moves on, and what is free now will not stay so
                 stack = range(stack.stop & -8, stack.stop)
             self._programs[key] = make_program(
                 plan, constants or b"", buffers, cpu.memory, cpu.registers, stack, predicts

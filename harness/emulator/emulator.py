@@ -239,7 +239,7 @@ class Emulator(Target):
         main = image.address_of("main")
         reset = image.vectors[1] if image.vectors else None
         if isinstance(boot, str) and reset is None:
-            lacking = "start-up code" if image.architecture.is_riscv else "vector table"
+            lacking = "vector table" if image.traits.has_vector_table else "start-up code"
             raise HarnessError(f"{self.firmware} has no {lacking}, so it cannot run from reset; leave out boot=")
         start_up.power_on(self._chip, image)
         # Where the compiler has merged main into the reset handler, there is no place to stop.

@@ -78,7 +78,7 @@ def _cause(cpu: Cpu) -> str:
 
 def _not_kept(cpu: Cpu, place: int) -> str:
     if mask := next((name for name, number in r.MASKS.items() if number == place), None):
-        mask = "mstatus.MIE" if cpu.core.is_riscv else mask
+        mask = mask if cpu.isa.traits.has_vector_table else cpu.isa.traits.interrupt_mask  # only Cortex-M has several
         return f"the function returned with the interrupt mask {mask} changed; restore it on every path"
     name = next(name for name, number in cpu.isa.registers.items() if number == place)
     return f"the function returned with the callee-saved register {name} changed; save it on entry and restore it"

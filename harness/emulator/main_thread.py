@@ -143,7 +143,7 @@ class MainThread:
     def _guess_rom_call(self, stopped: Stopped, start: State) -> bool:
         """Skip a function that has followed a pointer from an erased page, where a chip has its vendor's ROM."""
         chip, image, machine = self._chip, self._image, self._chip.cpu.machine
-        if stopped.cause or chip.cpu.core.is_riscv or machine.stop not in (Stop.BAD_READ, Stop.NO_THUMB):
+        if stopped.cause or not image.traits.has_vector_table or machine.stop not in (Stop.BAD_READ, Stop.NO_THUMB):
             return False
         function = image.function_at(machine.site)
         erased = chip.around.registers.erased

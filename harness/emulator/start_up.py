@@ -33,10 +33,9 @@ def skip_start_up_code(chip: System, image: Image) -> None:
     for section in image.sections:
         if section.data or not _LEFT_AS_FOUND.search(section.name):
             cpu.memory.write(section.address, section.data or bytes(section.size))
-    if cpu.core.is_riscv:
-        cpu.registers[cpu.isa.registers["gp"]] = image.address_of("__global_pointer$") or 0
-        cpu.registers[cpu.isa.registers["tp"]] = image.address_of("__tls_base") or 0  # as picolibc names it
-    else:
+    for register, symbol in cpu.isa.start_pointers.items():
+        cpu.registers[cpu.isa.registers[register]] = image.address_of(symbol) or 0
+    if image.traits.has_vector_table:
         chip.peripherals.write_settings(_CPACR, r.FPU_ACCESS.to_bytes(4, "little"))
     chip.around.has_started = True
     chip.place_stack(cpu.memory.layout.stack_top)

@@ -74,7 +74,9 @@ def alignments(core: Core, instruction: Instruction) -> tuple[int, int]:
     assert access is not None
     natural = min(access.nbytes, 4) - 1
     ordered = instruction.name.startswith(("ldrex", "strex", "lda", "stl"))
-    tolerant = access.single and not (ordered or core.is_baseline or core.is_riscv)  # Hazard3 traps, as do most
+    tolerant = (
+        access.single and instruction_set_of(core).traits.has_unaligned_access and not (ordered or core.is_baseline)
+    )
     return 0 if tolerant else natural, natural
 
 

@@ -9,6 +9,7 @@ from harness.errors import HarnessError
 from harness.firmware import riscv, vendors
 from harness.firmware.units import reading
 from harness.isa.cores import CORES, Core
+from harness.isa.sets import TRAITS_BY_ELF_MACHINE, instruction_set_of
 
 # Tag_CPU_arch in Arm's "Addenda to the ABI" (ABI-addenda32), and the cores of each. The first is the slowest.
 _CPUS = {
@@ -26,11 +27,13 @@ _EF_ARM_ABI_FLOAT_HARD = 0x400
 
 
 class Architecture:
+    """The instruction set and the core that an ELF file's header and attributes name."""
+
     def __init__(self, elf: Any, path: Path) -> None:
         self.is_riscv = bool(elf["e_machine"] == "EM_RISCV")
         if self.is_riscv:
             riscv.check_abi(elf, path)
-        if elf["e_machine"] not in ("EM_ARM", "EM_AVR", "EM_RISCV") or elf.elfclass != 32 or not elf.little_endian:
+        if elf["e_machine"] not in TRAITS_BY_ELF_MACHINE or elf.elfclass != 32 or not elf.little_endian:
             order = "" if elf.little_endian else "big-endian "
             raise HarnessError(
                 f"{path} is built for {order}{elf.get_machine_arch()}; "
@@ -38,10 +41,10 @@ class Architecture:
             )
         self._elf = elf
         self._path = path
-        self.is_avr = bool(elf["e_machine"] == "EM_AVR")
+        self.traits = TRAITS_BY_ELF_MACHINE[elf["e_machine"]]
         hard_float = elf["e_flags"] & _EF_ARM_ABI_FLOAT_HARD or self._attributes.get("TAG_ABI_VFP_ARGS") == 1
         arm = "aapcs-vfp" if hard_float else "aapcs"  # IAR and Keil do not set the flag
-        self.abi = "avr" if self.is_avr else "ilp32" if self.is_riscv else arm
+        self.abi = {"EM_AVR": "avr", "EM_RISCV": "ilp32"}.get(elf["e_machine"], arm)
 
     def core(self) -> Core:
         """The core that the image was built for; where it names only an architecture, that one's slowest core."""
@@ -69,15 +72,15 @@ class Architecture:
             return None
 
     def check_core(self, core: Core) -> None:
-        if core.is_riscv != self.is_riscv:
-            own = "RISC-V" if self.is_riscv else "Arm"
+        if instruction_set_of(core).traits is not self.traits:
+            own = self.traits.name
             raise HarnessError(f"{self._path} is built for {own}, which {core.name} cannot run; name another core")
 
     def check_emulable(self) -> None:
         if self.is_riscv:
             self.core()
             return
-        if self.is_avr:
+        if not self.traits.is_emulated:
             raise HarnessError(
                 f"{self._path} is built for AVR, which the emulator cannot run; use BOARD@simavr or a board"
             )

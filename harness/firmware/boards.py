@@ -11,6 +11,7 @@ from harness.firmware.chips import chip_named, chips
 from harness.firmware.target_kinds import DEFAULT_WHERE, TargetKind, kind_at
 from harness.isa.cores import CORES, Core, core_named
 from harness.isa.memory import Flash
+from harness.isa.sets import traits_of
 
 
 @dataclass(frozen=True)
@@ -138,7 +139,7 @@ def _read_folder(path: Path) -> BoardFolder:
             )
         table["chip"] = table["core"]
         table["core"] = on_chip.name
-    core = None if table["core"].startswith("atmega") else core_named(table["core"])
+    core = core_named(table["core"]) if traits_of(table["core"]).is_emulated else None
     if (core is None or core.is_riscv) and table.keys() & {"multiply_cycles", "flash"}:
         raise HarnessError(f"{file}: multiply_cycles and [flash] are for Cortex-M; remove them")
     if core is not None:

@@ -23,7 +23,9 @@ from filelock import FileLock
 from harness.errors import HarnessError
 from harness.files import cache_folder, is_writable
 from harness.firmware.boards import TARGETS, Platform, platform_named
+from harness.isa import avr
 from harness.isa.cores import Core, core_named
+from harness.isa.sets import traits_of
 
 PathLike = str | os.PathLike[str]
 
@@ -124,9 +126,10 @@ def _recipe(
     folder, core = platform.folder, platform.core or DEFAULT_CORE
     if folder is None and platform.kind.has_line:
         raise HarnessError(f"{platform} is a bare core, which has no serial port to build for; name a board instead")
-    is_avr = core.startswith("atmega")
+    traits = traits_of(core)
+    is_avr = traits is avr.TRAITS
     extensions = "" if is_avr else core_named(core).extensions
-    shared = TARGETS / ("avr" if is_avr else "riscv" if extensions else "cortex-m")
+    shared = TARGETS / traits.folder
     if is_avr:
         recipe = _gcc(compiler or "avr-gcc", [f"-mmcu={core}", "-gdwarf-4", "-std=gnu11"], ["-lm"])
     elif compiler and extensions:  # the older specification has Zicsr in I, so GCC finds the libraries for -march

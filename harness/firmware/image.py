@@ -25,8 +25,9 @@ from harness.firmware.names import Names
 from harness.firmware.symbols import Symbol, last_word, read_symbols
 from harness.firmware.units import Units, reading
 from harness.firmware.unwind import Unwinder
+from harness.isa import avr
 
-AVR_RAM, _AVR_EEPROM = 0x80_0000, 0x81_0000  # where avr-gcc puts them among its addresses
+_AVR_EEPROM = 0x81_0000  # where avr-gcc puts it among its addresses
 
 _RESET_HANDLERS = ("_start", "_reset_handler", "Reset_Handler", "reset_handler")  # of RISC-V, if not the entry point
 _VECTOR_TABLES = ("_vector_table", "__vector_table", "__Vectors", "__vectors", "__isr_vector", "g_pfnVectors")
@@ -72,7 +73,8 @@ class Image:
         with reading(self.path):
             self._elf = ELFFile(io.BytesIO(contents))
             self.architecture = Architecture(self._elf, self.path)
-            self.is_avr, self.abi = self.architecture.is_avr, self.architecture.abi
+            self.traits = self.architecture.traits
+            self.abi = self.architecture.abi
             self._check_header(len(contents))
             self.symbols = self._read_symbols()
             self.sections = self._read_sections()
@@ -82,7 +84,7 @@ class Image:
         self.lines = Lines(units, self.debug)
         self.unwinder = Unwinder(units)
         self.names = Names(self.name, self.symbols, self.debug)
-        self.word_bytes = 2 if self.is_avr else 4
+        self.word_bytes = self.traits.word_bytes
         self.flash_bytes = sum(len(section.data) for section in self.sections)
         self.ram_bytes = sum(section.size for section in self.sections if section.in_ram)
         self.stored = [(section.load_address, section.data) for section in self.sections if section.data]
@@ -200,7 +202,7 @@ class Image:
 
     def code_pointer(self, address: int) -> int:
         """The value of a pointer to the function at an address."""
-        return address // 2 if self.is_avr else address | self.abi.startswith("aapcs")
+        return self.traits.pointer_to(address)
 
     def address_of(self, name: str) -> int | None:
         return self._addresses.get(name)
@@ -279,7 +281,11 @@ class Image:
         is_keil = any(symbol.name.startswith("__decompress") for symbol in self.symbols)
         for number, raw in enumerate(self._elf.iter_sections()):
             flags, address, kind = raw["sh_flags"], raw["sh_addr"], raw["sh_type"]
-            if not flags & SH_FLAGS.SHF_ALLOC or not raw["sh_size"] or (self.is_avr and address >= _AVR_EEPROM):
+            if (
+                not flags & SH_FLAGS.SHF_ALLOC
+                or not raw["sh_size"]
+                or (self.traits is avr.TRAITS and address >= _AVR_EEPROM)
+            ):
                 continue
             data = b"" if kind == "SHT_NOBITS" else raw.data()
             homes = [s for s in segments if data and 0 <= raw["sh_offset"] - s["p_offset"] < s["p_filesz"]]

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from harness.isa.cores import Core
 from harness.isa.instruction import Block, Instruction
+from harness.isa.traits import Traits
 
 CodeReader = Callable[[int, int], bytes]  # gives up to so many bytes of code from an address
 
@@ -16,12 +17,14 @@ class InstructionSet:
     """Registers are named here by their place in the register file: see `place`."""
 
     name: str
+    traits: Traits
     decode: Callable[[CodeReader, int], Iterator[Instruction]]  # from an address on, up to the first unknown encoding
     refusal: Callable[[Core, Instruction], str | None]  # why that core would fault on the instruction, if it would
     ending: frozenset[str]  # the instructions that end a block although they are no branches
     unknown: str  # its word for an instruction that does not exist
     no_operation: bytes  # a 16-bit one
-    code_bit: int  # set in a pointer to code
+    wait_bytes: int  # the size of the instruction that waits for an interrupt
+    start_pointers: Mapping[str, str]  # registers that start-up code points at a symbol, with that symbol
     registers: Mapping[str, int]  # by name
     core_registers: int  # how many there are; DWARF numbers them in the same way
     sp: int
@@ -32,6 +35,11 @@ class InstructionSet:
     stack_alignment: int  # in bytes, at a call
     devices: tuple[tuple[int, int], ...]  # start and size of the addresses where chips have peripherals
     own_devices: range  # among those, the core's own registers
+
+    @property
+    def code_bit(self) -> int:
+        """The bit that is set in a pointer to code."""
+        return self.traits.code_bit
 
     def block_at(self, read: CodeReader, address: int) -> tuple[Block, bool]:
         """The basic block that starts at an address, and whether it is whole and not cut by an unknown encoding.

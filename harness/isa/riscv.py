@@ -20,6 +20,7 @@ from harness.isa.riscv_extensions import RA as RA
 from harness.isa.riscv_extensions import SP as SP
 from harness.isa.riscv_extensions import X0 as X0
 from harness.isa.thumb import THUMB
+from harness.isa.traits import Traits, numbered
 
 MULTIPLY = ("mul", "mulh", "mulhsu", "mulhu", "div", "divu", "rem", "remu")
 ATOMIC = ("amo", "lr", "sc")
@@ -189,14 +190,30 @@ def _compressed(word: int) -> _Fields | None:
     return None
 
 
+TRAITS = Traits(
+    name="RISC-V",
+    folder="riscv",
+    interrupt_mask="mstatus.MIE",
+    arguments=numbered("a", *range(8)),
+    preserved=(*numbered("s", *range(12)), "sp", "mask"),
+    first_argument="a0",
+    first_result="a0",
+    interrupt_frame_bytes=32,
+    has_unaligned_access=False,  # Hazard3 traps, as most cores do
+    qemu=("qemu-system-riscv32", "-bios", "none"),
+    qemu_package="qemu-system-misc",
+)
+
 RV32 = InstructionSet(
+    traits=TRAITS,
+    wait_bytes=4,
+    start_pointers={"gp": "__global_pointer$", "tp": "__tls_base"},  # the second as picolibc names it
     name="rv32",
     decode=decode,
     refusal=refusal,
     ending=frozenset({*SYSTEM, "fence.i"}),
     unknown="illegal",
     no_operation=b"\x01\x00",
-    code_bit=0,
     registers={name: number for number, name in enumerate(NAMES)},
     core_registers=32,
     sp=SP - X0,

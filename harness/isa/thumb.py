@@ -16,6 +16,7 @@ from capstone import arm
 from harness.isa.cores import Core
 from harness.isa.instruction import BRANCHES, LR, PC, S0, SP, Access, Instruction, RegisterOperand
 from harness.isa.instruction_set import CodeReader, InstructionSet
+from harness.isa.traits import Traits, numbered
 
 _CORE_REGISTERS = {getattr(arm, f"ARM_REG_R{n}"): n for n in range(16)}
 _REGISTERS: dict[int, tuple[int, ...]] = {
@@ -204,14 +205,35 @@ def refusal(core: Core, instruction: Instruction) -> str | None:
     return None
 
 
+TRAITS = Traits(
+    name="Arm",
+    folder="cortex-m",
+    interrupt_mask="PRIMASK, FAULTMASK or BASEPRI",
+    arguments=numbered("r", *range(4)),
+    preserved=(*numbered("r", *range(4, 12)), "sp", "mask"),
+    first_argument="r0",
+    first_result="r0",
+    interrupt_frame_bytes=48,
+    preserved_floats=numbered("s", *range(16, 32)),
+    float_arguments=numbered("s", *range(16)),
+    code_bit=1,
+    has_vector_table=True,
+    has_unaligned_access=True,
+    may_issue_two=True,
+    qemu=("qemu-system-arm",),
+    qemu_package="qemu-system-arm",
+)
+
 THUMB = InstructionSet(
+    traits=TRAITS,
+    wait_bytes=2,
+    start_pointers={},
     name="thumb",
     decode=decode,
     refusal=refusal,
     ending=frozenset({"cps", "isb", "msr", "vmsr", "wfi", "wfe", "yield", "svc", "bkpt", "udf"}),
     unknown="undefined",
     no_operation=b"\x00\xbf",
-    code_bit=1,
     registers={**{f"r{n}": n for n in range(13)}, "sp": SP, "lr": LR, **{f"s{n}": S0 + n for n in range(32)}},
     core_registers=16,
     sp=SP,

@@ -50,8 +50,8 @@ def test_firmware_restarts(mcu: Board) -> None:
 
 
 def test_fault_handler_reports_the_place(mcu: Board) -> None:
-    if mcu.image.is_avr:
-        return  # it has no faults
+    if not mcu.image.traits.has_faults:
+        return
     with pytest.raises(Fault) as caught:
         mcu.call(_SPIN, 0)
     assert (caught.value.cause, caught.value.function) == ("the core faulted", _SPIN), (

@@ -315,7 +315,7 @@ class System:
             self.peripherals.set_bars()
 
     def _set_breakpoints(self) -> None:
-        returns = () if self.cpu.core.is_riscv else self.exceptions.returns
+        returns = self.exceptions.returns if self.cpu.isa.traits.has_vector_table else ()
         self.cpu.set_breakpoints(
             {self.path_start, *self._stops, *self.around.stubs, *returns, *self._heap.breakpoints, *self._routines}
         )

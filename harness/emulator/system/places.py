@@ -32,7 +32,7 @@ def addresses(image: Image, place: object) -> list[int]:
 
 def exception_of(chip: System, image: Image, interrupt: object) -> int:
     """The exception's number for a handler's name, or for an interrupt's number as CMSIS counts them."""
-    if chip.cpu.core.is_riscv:
+    if not chip.cpu.isa.traits.has_vector_table:
         raise HarnessError("the emulator delivers no interrupt on RISC-V; call the handler's work as a function")
     registers, control = chip.around.registers, chip.peripherals.control
     table: list[int] = []

@@ -60,7 +60,7 @@ class Sleeper:
 
     def _never_wakes(self, sleep: Sleep, is_ticking: bool) -> Hung:
         cpu, controller = self._cpu, self._peripherals.registers.nvic
-        site = cpu.position.pc - (0 if sleep is Sleep.SPIN else 4 if cpu.core.is_riscv else 2)
+        site = cpu.position.pc - (0 if sleep is Sleep.SPIN else cpu.isa.wait_bytes)
         if disabled := controller.pending & ~controller.enabled:
             why = f"; {nvic.name_of(disabled.bit_length() - 1)} is pending, but not enabled"
         elif is_ticking:

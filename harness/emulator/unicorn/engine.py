@@ -18,6 +18,7 @@ from harness.emulator.unicorn.windows import commit_translation_buffer
 from harness.errors import HarnessError
 from harness.isa.cores import Core
 from harness.isa.instruction import PC, S0
+from harness.isa.sets import instruction_set_of
 from harness.native import address_of
 
 PeripheralAccess = Callable[[int, int, int | None], int]  # takes an address, a size and the value if it is a write
@@ -72,7 +73,7 @@ class UnicornEngine:
         reference.float_count = len(places) - reference.core_count
         reference.ids = address_of(self._ids)
         reference.homes = address_of(self._homes)
-        reference.code_bit = not core.is_riscv
+        reference.code_bit = instruction_set_of(core).code_bit
         reference.uc = uc._uch.value
 
     def forget_pages(self) -> None:

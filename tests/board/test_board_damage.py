@@ -1,0 +1,159 @@
+"""What a board catches beside wrong outputs: stray writes, spoilt registers and altered inputs."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from folders import SOURCES
+
+import harness
+from harness import Fault, Input, Output
+from harness.calling.rows import pack_rows
+
+SOURCE = SOURCES / "on_a_board.c"
+Y = Output(np.uint8, 4)
+SPOILT = {"stm32f4@virtual": "r11, sp, s16", "riscv-virt@qemu": "s0, s11", "atmega328p@simavr": "r17, r29"}
+
+
+@pytest.fixture(scope="module")
+def boards(require, gcc):
+    opened = {}
+
+    def board(target):
+        if target not in opened:
+            name, _, where = require(target).partition("@")
+            options = {"compiler": gcc, "flags": ["-fno-toplevel-reorder"]} if name == "stm32f4" else {}
+            opened[target] = harness.Board(harness.build(SOURCE, name, **options), where, board=name)
+        opened[target].reset()
+        return opened[target]
+
+    yield board
+    for each in opened.values():
+        each.close()
+
+
+@pytest.fixture(params=SPOILT)
+def any_board(request, boards):
+    return boards(request.param)
+
+
+@pytest.fixture
+def arm(boards):
+    return boards("stm32f4@virtual")
+
+
+def test_stray_write_is_named_by_its_buffer_and_distance(any_board):
+    for at, value, cause in [(4, 0xA5, "overrun"), (-1, 0, "underrun"), (40, 0xC5, "overrun"), (-30, 0x9B, "underrun")]:
+        with pytest.raises(Fault, match=rf"{cause}: .* argument y \(4 bytes\), at byte {at}\n"):
+            any_board.call("put", Y, at, value)
+    assert any_board.call("put", Y, 3, 7).outputs[0].tolist() == [0, 0, 0, 7]
+
+
+def test_paint_is_never_a_byte_that_the_call_is_given(arm):
+    first = arm._frames._turn
+    arm.call("put", Y, 0, 0)
+    paint = arm.session.run([], 0).run
+    arm._frames._turn = first
+    arm.reset()
+    with pytest.raises(Fault, match="overrun"):
+        arm.call("put", Y, 4, paint)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_stray_write_in_one_row_of_a_frame_names_that_row(arm, stream):
+    rows = np.zeros(60, np.uint8)
+    rows[41] = 7
+    model = arm.model("put_when_7", Input(np.uint8), Y, 2000)
+    with pytest.raises(Fault, match="at byte 2,000") as caught:
+        (model.stream if stream else model.run)(rows)
+    assert caught.value.row == 41
+
+
+def test_stray_write_into_the_agents_queue_results_and_frame(arm):
+    model = arm.model("put", Y, Input(np.int32), 0x42)
+    model.run([0])
+    job, space = arm._last_job, arm.session.space
+    (home,) = job.homes.values()
+    for address in (job.inputs[0][0] + 100, job.results + 4, job.results + 400, space.frame[0] + 500):
+        with pytest.raises(Fault, match=r"stray write|underrun"):
+            model.run([0, 0, 0, address - home, 0])
+
+
+@pytest.mark.parametrize(
+    "target", ["stm32f4@virtual", "riscv-virt@qemu"], ids=["in the stack's paint", "in unused RAM"]
+)
+def test_audit_finds_a_write_beyond_the_workspace(boards, target):
+    board = boards(target)
+    model = board.model("put", Y, Input(np.int32), 0)
+    model.audit([0, 3])
+    model.run([0])
+    (home,) = board._last_job.homes.values()
+    start, size = board._frames.unused if board._frames.unused[1] else board._frames.stack
+    with pytest.raises(Fault, match="overrun"):
+        model.audit([start + min(size - 2000, 30_000) - home])
+
+
+def test_audit_finds_a_write_that_lands_in_another_buffer(arm):
+    model = arm.model("put_two", Y, Y, Input(np.int32))
+    model.run([0])
+    first, second = arm._last_job.homes.values()
+    assert model.run([second - first + 1]).outputs[1].tolist() == [[1, 1, 0, 0]]
+    with pytest.raises(Fault, match=r"overrun|stray"):
+        model.audit([second - first + 1])
+
+
+def test_audit_finds_a_read_outside_a_buffer(arm):
+    model = arm.model("get", Input(np.uint8, 4), Input(np.int32))
+    model.audit([[1, 2, 3, 4]], [3])
+    with pytest.raises(Fault, match="read outside a buffer"):
+        model.audit([[1, 2, 3, 4]], [4])
+
+
+@pytest.mark.parametrize("has_twin", [True, False], ids=["with the emulator's opinion", "without"])
+def test_write_past_an_output_variable_but_not_a_counter_that_follows_one(arm, monkeypatch, has_twin):
+    if not has_twin:
+        monkeypatch.setitem(vars(arm), "_twin", None)
+    arm.write("sum", 0)  # a new state, of which nothing is known yet
+    with pytest.raises(Fault, match=r"past the end of (the variable )?scores \(4 bytes\), into settings"):
+        arm.model("too_many", Input(np.uint8), Output(np.uint8, 4, at="scores")).run([1])
+    arm.write("sum", 0)
+    model = arm.model("counted", Input(np.uint8), Output(np.uint8, 4, at="others"))
+    assert model.run([5, 6]).outputs[0][:, 0].tolist() == [5, 6]
+    model = arm.model("tidy", Input(np.uint8), Output(np.uint8, 4, at="result"), state=None if has_twin else [])
+    assert model.run([5, 6]).outputs[0][:, 0].tolist() == [5, 6]
+
+
+def test_overrun_of_one_variable_into_the_next_fails_a_check(arm):
+    with pytest.raises(Fault, match=r"past the end of the variable hidden .*, into threshold, as the emulator sees"):
+        harness.assert_agrees(arm.model("one_too_many", Input(np.uint8)), lambda x: x, inputs=[1, 2])
+
+
+def test_bad_manners_fault_in_a_prediction_but_not_in_a_call(any_board):
+    for function, spec, rows, cause in [
+        ("spoil", Input(np.uint8), [1], f"callee-saved register changed: {SPOILT[any_board.name]} must"),
+        ("mask", Input(np.uint8), [0, 0, 1], "interrupt mask changed"),
+        ("rectify", Input(np.int8, 1), [[1], [0], [-1]], "const input altered: the function wrote to argument x"),
+    ]:
+        with pytest.raises(Fault, match=cause) as caught:
+            any_board.model(function, spec).run(rows)
+        assert caught.value.row == len(rows) - 1
+        any_board.call(function, rows[-1])
+        any_board.reset()
+
+
+def run_changed(board, model, rows, **changes):
+    plan = replace(model.rehearsal.bound.plan, **changes)
+    results = board.run_rows(
+        plan, pack_rows(model.rehearsal.bound, model.batches(rows)), model.rehearsal.setup, stream=False
+    )
+    return results.view(np.uint8).reshape(len(rows), -1)[:, 24].tolist(), results["stack"].max()
+
+
+def test_plan_may_skew_a_buffer_and_dirty_the_stack(any_board):
+    model = any_board.model("address_of", Input(np.uint8, 4))
+    (argument,) = model.rehearsal.bound.plan.arguments
+    for skew in (0, 1, 6):
+        skewed = replace(argument, form=argument.form._replace(skew=skew))
+        assert run_changed(any_board, model, [[0] * 4], arguments=(skewed,))[0] == [skew]
+    found, depth = run_changed(any_board, any_board.model("unset", Input(np.uint8)), [1] * 4, dead_stack=b"\x71" * 256)
+    assert (found, 16 < depth < 64) == ([0x71] * 4, True)
