@@ -6,6 +6,10 @@ from dataclasses import dataclass
 from harness.checks.why.formulas import SIGNED, OperationKind, View
 
 
+class Unclear(Exception):
+    """The cause cannot be told. The message says why, to the user."""
+
+
 class Cause(enum.Enum):
     WRAP = enum.auto()  # an exact result leaves the range in which it is read
     NARROWING = enum.auto()  # a cast or a store drops upper bits

@@ -13,6 +13,7 @@ import numpy as np
 
 from harness.calling.values import Array
 from harness.checks.why import meanings
+from harness.checks.why.findings import Unclear as Unclear
 from harness.checks.why.formulas import Formula, Loaded, Word, evaluate
 from harness.firmware.image import Image
 from harness.isa.instruction import Instruction
@@ -24,10 +25,6 @@ FLAGS, FLOAT_FLAGS = 16, 17
 
 _EXIT = -1  # stands for a function's return, among sites
 _MOST_PARTINGS = 100_000
-
-
-class Unclear(Exception):
-    """The cause cannot be told. The message says why, to the user."""
 
 
 class Site:
