@@ -13,7 +13,7 @@ from typing import Any
 import capstone
 from capstone import arm
 
-from harness.isa.cores import Core
+from harness.isa.cores import BaseArchitecture, Core
 from harness.isa.instruction import BRANCHES, LR, PC, S0, SP, Access, Instruction, RegisterOperand
 from harness.isa.instruction_set import CodeReader, InstructionSet
 from harness.isa.traits import Traits, numbered
@@ -186,21 +186,21 @@ def has_shifted_constant(instruction: Instruction) -> bool:
 def refusal(core: Core, instruction: Instruction) -> str | None:
     name, text = instruction.name, instruction.text
     if core.is_baseline:
-        armv6m = core.cpu != "cortex-m23"
+        armv6m = core.architecture is BaseArchitecture.ARMV6M
         wide = instruction.size == 4 and name not in {*SYSTEM, "bl", "udf"}
         thumb2 = wide or name in ("cbz", "cbnz") if armv6m else wide and not _BASELINE.fullmatch(text)
         masks = "basepri" in text or "faultmask" in text or (name == "cps" and "f" in text)
         if thumb2 or masks or name == "it":
-            return f"it is not in {'Armv6-M' if armv6m else 'Armv8-M Baseline'}"
+            return f"it is not in {core.architecture.value}"
     if instruction.is_float and not core.fpu:
         return "it needs an FPU"
     if "f64" in instruction.variant and core.fpu != "fpv5-d16":
         return "it needs a double-precision FPU"
     if core.fpu == "fpv4-sp-d16" and _FPV5.fullmatch(name):
         return "it needs an FPv5 unit"
-    if core.cpu == "cortex-m3" and DSP.fullmatch(name):
+    if not core.has_dsp and DSP.fullmatch(name):
         return "it needs the DSP extension"
-    if name in ("mrs", "msr") and "splim" in text and core.family != "cortex-m33":
+    if name in ("mrs", "msr") and "splim" in text and not core.is_armv8m:
         return "stack limits need Armv8-M"
     return None
 

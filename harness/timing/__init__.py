@@ -1,33 +1,33 @@
-"""The cycle model. It prices instructions and the edges between basic blocks, and runs no firmware."""
+"""The cycle model. It prices instructions and the edges between basic blocks, and runs no firmware.
 
-from collections.abc import Callable
+Each core's pipeline is a subclass of `model.Timing` in a module of its own, which the core's row in `isa.cores` names.
+`prices.py` turns what that class says into the price of an edge: fixed cycles, plus terms that depend on the run.
+
+The engines evaluate the terms with compiled code. `terms.py` has those that depend on operands and branch predictors.
+`fetch_memo.py` is the way into the two models of slow memory, `wait_states.py` and `caches.py`.
+"""
+
+import pkgutil
 
 from harness.isa.cores import Core
-from harness.timing.cortex_m0 import CortexM0
-from harness.timing.cortex_m3 import CortexM3
-from harness.timing.cortex_m7 import CortexM7
-from harness.timing.cortex_m33 import CortexM33
-from harness.timing.hazard3 import Hazard3
 from harness.timing.model import Timing
 from harness.timing.unmodelled import Unmodelled
 
-# Each core's model, and its version. Raise the version whenever the core's counts change.
-_MODELS: dict[str, tuple[Callable[[Core], Timing], int]] = {
-    "cortex-m0": (CortexM0, 3),
-    "cortex-m0plus": (CortexM0, 3),
-    "cortex-m3": (CortexM3, 6),
-    "cortex-m4": (CortexM3, 6),
-    "cortex-m7": (lambda _: CortexM7(), 1),
-    "cortex-m33": (lambda _: CortexM33(), 6),
-    "hazard3": (lambda _: Hazard3(), 4),
-}
-_WAIT_STATES_REVISION = 2  # is added to the version of a core whose flash has wait states
-
-
-def version_of(core: Core) -> int:
-    """Counts that two versions of a core's model gave cannot be compared."""
-    return _MODELS[core.cpu][1] + _WAIT_STATES_REVISION * core.may_wait if core.is_modelled else 0
+# Added to the version of every core whose memory can wait. Raise it whenever the models of slow memory change a count.
+_WAIT_STATES_REVISION = 2
 
 
 def timing_for(core: Core) -> Timing:
-    return _MODELS[core.cpu][0](core) if core.is_modelled else Unmodelled()
+    """Return the model of a core's pipeline."""
+    if core.model is None:
+        return Unmodelled(core)
+    model: type[Timing] = pkgutil.resolve_name(f"{__name__}.{core.model}")
+    return model(core)
+
+
+def version_of(core: Core) -> int:
+    """Return the version of a core's cycle model, or 0 if it has none. Counts of two versions cannot be compared."""
+    version = timing_for(core).version
+    if core.is_modelled and core.may_wait:
+        version += _WAIT_STATES_REVISION
+    return version

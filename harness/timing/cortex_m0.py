@@ -7,16 +7,15 @@ jnk0le/cortexm-AES and pornin/x25519-cm0 need.
 
 from collections.abc import Sequence
 
-from harness.isa.cores import Core
 from harness.isa.instruction import Instruction
 from harness.isa.thumb import SYSTEM
 from harness.timing.model import Cost, Timing
 
 
 class CortexM0(Timing):
-    def __init__(self, core: Core) -> None:
-        self._multiply_cycles = core.multiply_cycles
-        self._refill = 1 if core.cpu == "cortex-m0plus" else 2  # the pipeline has two stages or three
+    version = 3
+    error = 0.01
+    _refill = 2
 
     def costs(self, before: Sequence[Instruction], block: Sequence[Instruction], taken: bool) -> tuple[int, list[Cost]]:
         return self._taken(before[-1]) if taken else 0, [Cost(self._cycles(instruction)) for instruction in block]
@@ -33,4 +32,10 @@ class CortexM0(Timing):
             return 1 + instruction.access.words
         if instruction.name in SYSTEM:
             return 2 + self._refill
-        return self._multiply_cycles if instruction.name == "mul" else 1
+        return self.core.multiply_cycles if instruction.name == "mul" else 1
+
+
+class CortexM0Plus(CortexM0):
+    """The Cortex-M0+, whose pipeline has two stages."""
+
+    _refill = 1

@@ -11,7 +11,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from harness.isa.cores import Core
 from harness.isa.instruction import LR, SP, Access, Instruction
 from harness.isa.thumb import FLOAT_ACCUMULATE, FLOAT_SLOW
 from harness.timing.fetch_queue import QUEUE_BYTES, FetchQueue
@@ -34,14 +33,17 @@ _LEAST_OPERAND_CYCLES = 3  # but for a divide with a zero in it
 
 
 class CortexM3(Timing):
+    version = 6
+    error = 0.04
     queue_bytes = QUEUE_BYTES
     minds_where_data_lies = True
+    is_m4 = False
 
-    def __init__(self, core: Core) -> None:
-        self.is_m4 = core.cpu == "cortex-m4"
+    @property
+    def has_narrow_flash(self) -> bool:
         # Loads delay fetches on an STM32F100 (cmemu), whose flash is a word wide, but not on an STM32L100 or an
         # STM32F407 (Ko-/aes-armcortexm). We know of no M4 with so narrow a flash.
-        self.has_narrow_flash = core.flash.line_bytes == 4 and not self.is_m4
+        return self.core.flash.line_bytes == 4 and not self.is_m4
 
     def costs(self, before: Sequence[Instruction], block: Sequence[Instruction], taken: bool) -> tuple[int, list[Cost]]:
         pipeline = _Pipeline(self, (before or block)[0])
@@ -58,6 +60,11 @@ class CortexM3(Timing):
 
     def unaligned_cycles(self, access: Access) -> tuple[int, int, int]:
         return split_transfers(access)
+
+
+class CortexM4(CortexM3):
+    error = 0.07
+    is_m4 = True
 
 
 class _Pipeline:

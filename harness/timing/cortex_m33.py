@@ -24,6 +24,8 @@ _FLAGS = -1  # tracked as one more register
 
 
 class CortexM33(Timing):
+    version = 6
+    error = 0.04
     queue_bytes = QUEUE_BYTES  # assumed
 
     def costs(self, before: Sequence[Instruction], block: Sequence[Instruction], taken: bool) -> tuple[int, list[Cost]]:

@@ -70,6 +70,8 @@ class _Use(NamedTuple):
 
 
 class CortexM7(Timing):
+    version = 1
+    error = 0.09
     guesses = True
     queue_bytes = 16  # assumed: two of its 64-bit fetches
 

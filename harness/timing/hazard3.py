@@ -25,6 +25,9 @@ class BranchOutcome(NamedTuple):
 
 
 class Hazard3(Timing):
+    version = 4
+    error = 0.01
+
     def costs(self, before: _Code, block: _Code, taken: bool) -> tuple[int, list[Cost]]:
         """A backward branch is left to `outcomes`. A function pays for its own start if that lies in two words."""
         costs = _costs(() if taken else before, block)

@@ -5,6 +5,7 @@ import enum
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from harness.isa.cores import Core
 from harness.isa.instruction import Access, Instruction
 from harness.timing.predictor import Guess
 
@@ -32,9 +33,14 @@ class Cost(NamedTuple):
 class Timing(abc.ABC):
     """One core at zero wait states."""
 
+    version: int  # raise it whenever a count changes, as a baseline must not be compared across that
+    error: float  # the largest that has been seen against a chip, as a share of the chip's cycles, rounded up
     queue_bytes = 0  # how far past an instruction the core fetches while it works; 0 if it waits for every fetch
     guesses = False  # whether it has the predictor of predictor.py
     minds_where_data_lies = False  # whether `Access.in_flash` changes any cost
+
+    def __init__(self, core: Core) -> None:
+        self.core = core
 
     @abc.abstractmethod
     def costs(self, before: Sequence[Instruction], block: Sequence[Instruction], taken: bool) -> tuple[int, list[Cost]]:

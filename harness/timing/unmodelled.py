@@ -7,5 +7,8 @@ from harness.timing.model import Cost, Timing
 
 
 class Unmodelled(Timing):
+    version = 0
+    error = 0.0  # no cycles are reported
+
     def costs(self, before: Sequence[Instruction], block: Sequence[Instruction], taken: bool) -> tuple[int, list[Cost]]:
         return 0, [Cost(1)] * len(block)
