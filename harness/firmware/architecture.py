@@ -71,8 +71,17 @@ class Architecture:
         except HarnessError:
             return None
 
+    def runs_on(self, core: Core) -> bool:
+        """Whether a core has the image's instruction set. It may still lack some of its instructions."""
+        return instruction_set_of(core).traits is self.traits
+
+    def suits(self, core: Core) -> bool:
+        """Whether the image may have been built for this core."""
+        same_cpu = core.cpu.removesuffix("plus") == str(self.family()).removesuffix("plus")
+        return self.runs_on(core) and (self.is_riscv or same_cpu)
+
     def check_core(self, core: Core) -> None:
-        if instruction_set_of(core).traits is not self.traits:
+        if not self.runs_on(core):
             own = self.traits.name
             raise HarnessError(f"{self._path} is built for {own}, which {core.name} cannot run; name another core")
 

@@ -1,42 +1,70 @@
-"""Board folders, and the targets that tests name."""
+"""Board folders, and the names such as `microbit@qemu` by which a test says where its firmware runs."""
 
 import tomllib
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from msgspec import Meta
 
 from harness.errors import HarnessError
 from harness.firmware.chips import TARGETS as TARGETS
 from harness.firmware.chips import chip_named, chips
+from harness.firmware.flash_table import Cycles, FlashTable
 from harness.firmware.target_kinds import DEFAULT_WHERE, TargetKind, kind_at
+from harness.firmware.toml_files import Count, Positive, Table, load_toml
+from harness.isa import thumb
 from harness.isa.cores import CORES, Core, core_named
 from harness.isa.memory import Flash
 from harness.isa.sets import traits_of
 
+_BOARD_FILE = "board.toml"
+_DEFAULT_BAUD = 115_200
+_DEFAULT_BUFFER_BYTES = 2048
 
-@dataclass(frozen=True)
-class Qemu:
+
+class Qemu(Table):
+    """The [qemu] table of `board.toml`, which says how QEMU stands in for the board."""
+
     machine: str
-    icount_shift: int
-    ticks_per_instruction: float
-    serial: int = 0  # which of the machine's UARTs the port uses
+    icount_shift: Count  # an instruction takes 2 to this power nanoseconds of QEMU's time
+    ticks_per_instruction: Annotated[float, Meta(gt=0)]  # of the counter that the port reads
+    serial: Count = 0  # which of the machine's UARTs the port uses
+
+
+class _BoardFlash(FlashTable, kw_only=True):
+    wait_states: Cycles
+
+
+class _BoardFile(Table):
+    core: str  # or a chip
+    clock_hz: Positive
+    buffer_bytes: Positive = _DEFAULT_BUFFER_BYTES
+    baud: Positive = _DEFAULT_BAUD
+    multiply_cycles: Positive | None = None
+    flash: _BoardFlash | None = None
+    qemu: Qemu | None = None
 
 
 @dataclass(frozen=True)
 class BoardFolder:
+    """A board, as the `board.toml` in its folder describes it. The folder also has its port and linker script."""
+
     path: Path
-    core: str
+    core: str  # a bare core, even if the file names a chip
     clock_hz: int
-    buffer_bytes: int = 2048
-    baud: int = 115_200
-    qemu: Qemu | None = None
-    flash: Flash | None = None  # None if board.toml does not describe it
+    buffer_bytes: int = _DEFAULT_BUFFER_BYTES  # the agent's room for the arguments and results of calls
+    baud: int = _DEFAULT_BAUD
+    qemu: Qemu | None = field(default=None, hash=False)  # None if QEMU cannot stand in for it
+    flash: Flash | None = None  # None if the file has no [flash] table
     chip: str | None = None
 
     @property
     def wait_states(self) -> int:
-        on_chip = chip_named(self.chip, self.clock_hz) if self.chip else None
-        return on_chip.flash.wait_states if on_chip else self.flash.wait_states if self.flash else 0
+        """The wait states of the flash at the board's clock, or 0 if the file does not tell."""
+        if self.chip and (core := chip_named(self.chip, self.clock_hz)):
+            return core.flash.wait_states
+        return self.flash.wait_states if self.flash else 0
 
 
 @dataclass(frozen=True)
@@ -54,7 +82,7 @@ class Platform:
 
     @property
     def baud(self) -> int:
-        return self.folder.baud if self.folder else BoardFolder.baud
+        return self.folder.baud if self.folder else _DEFAULT_BAUD
 
     @property
     def kind(self) -> TargetKind:
@@ -64,31 +92,34 @@ class Platform:
         return f"{self.name}@{self.where}" if self.name else self.where
 
 
-def platform_named(text: "str | Platform", base: Path | None = None) -> Platform:
-    """Read BOARD[@WHERE]. BOARD is a core, a chip, one of our boards, or a board folder's path from `base`."""
+def platform_named(text: str | Platform, base: Path | None = None) -> Platform:
+    """Parse BOARD[@WHERE]. BOARD is a core, a chip, one of our boards, or a board folder's path from `base`."""
     if isinstance(text, Platform):
         return text
     name, _, where = str(text).partition("@")
+    where = where or DEFAULT_WHERE
     if name.lower().startswith("cortex-") or name.lower() in CORES:
-        return Platform(core_named(name).name, where or DEFAULT_WHERE)
-    own = (base or Path()) / name
-    if not (own / "board.toml").is_file() and (on_chip := chip_named(name)):
-        return Platform(on_chip.name, where or DEFAULT_WHERE, chip=name.lower())
-    path = TARGETS / name if Path(name).name == name and (TARGETS / name / "board.toml").is_file() else own
-    if not name or not (path / "board.toml").is_file():
-        known = [*CORES, *chips(), *sorted(file.parent.name for file in TARGETS.glob("*/board.toml"))]
+        return Platform(core_named(name).name, where)
+    users_folder = (base or Path()) / name
+    if not _is_board(users_folder) and (core := chip_named(name)):
+        return Platform(core.name, where, chip=name.lower())
+    is_ours = Path(name).name == name and _is_board(TARGETS / name)
+    path = TARGETS / name if is_ours else users_folder
+    if not name or not _is_board(path):
+        known = [*CORES, *chips(), *sorted(file.parent.name for file in TARGETS.glob(f"*/{_BOARD_FILE}"))]
         raise HarnessError(f"{name!r} is no chip, and no core, board or board folder; choose one of {', '.join(known)}")
     folder = _read_folder(path.resolve())
-    return Platform(folder.core, where or DEFAULT_WHERE, folder)
+    return Platform(folder.core, where, folder)
 
 
-def core_at(board: "str | Platform") -> Core:
-    """The core that the emulator runs for a bare core, a chip or a board."""
+def core_at(board: str | Platform) -> Core:
+    """Return the core that the emulator runs for a bare core, a chip or a board, with the memory around it."""
     platform = platform_named(board)
     folder = platform.folder
-    chip = folder.chip if folder else platform.chip
-    core = (chip and chip_named(chip, folder.clock_hz if folder else None)) or core_named(str(platform.core))
-    return replace(core, flash=folder.flash, clock_hz=folder.clock_hz) if folder and folder.flash else core
+    if folder is None:
+        return chip_named(platform.chip or "") or core_named(str(platform.core))
+    core = chip_named(folder.chip or "", folder.clock_hz) or core_named(folder.core)
+    return replace(core, flash=folder.flash, clock_hz=folder.clock_hz) if folder.flash else core
 
 
 def read_toml(path: Path) -> dict[str, Any]:
@@ -118,66 +149,45 @@ def check_table(table: Any, required: dict[str, Any], optional: dict[str, Any], 
 
 
 _MAY_BE_0 = ("serial", "icount_shift", "wait_states", "cache_lines", "data_cache_lines", "refill_cycles")
-_FLASH_LIMITS = {"wait_states": 255, "line_bytes": 256, "cache_lines": 4096, "data_cache_lines": 4096}
-_FLASH_LIMITS |= {"cache_ways": 64, "data_cache_ways": 64, "refill_cycles": 255, "burst_saving": 255}
-_ONLY_WITH_SETS = {"data_cache_ways", "shared_cache", "refill_cycles", "burst_saving"}
+
+
+def _is_board(folder: Path) -> bool:
+    return (folder / _BOARD_FILE).is_file()
 
 
 def _read_folder(path: Path) -> BoardFolder:
-    file = path / "board.toml"
-    table = read_toml(file)
-    optional = {"buffer_bytes": int, "baud": int, "multiply_cycles": int, "flash": dict, "qemu": dict}
-    check_table(table, {"core": str, "clock_hz": int}, optional, str(file))
-    if "qemu" in table:
-        required = {"machine": str, "icount_shift": int, "ticks_per_instruction": int | float}
-        check_table(table["qemu"], required, {"serial": int}, f"[qemu] in {file}")
-        table["qemu"] = Qemu(**table["qemu"])
-    if on_chip := chip_named(table["core"], table["clock_hz"]):
-        if table.keys() & {"multiply_cycles", "flash"}:
-            raise HarnessError(
-                f"{file}: a chip has its own multiplier and flash; name its bare core to describe others"
-            )
-        table["chip"] = table["core"]
-        table["core"] = on_chip.name
-    core = core_named(table["core"]) if traits_of(table["core"]).is_emulated else None
-    if (core is None or core.is_riscv) and table.keys() & {"multiply_cycles", "flash"}:
+    file = path / _BOARD_FILE
+    board = load_toml(file, _BoardFile)
+    describes_timing = board.multiply_cycles is not None or board.flash is not None
+    chip_core = chip_named(board.core, board.clock_hz)
+    if chip_core and describes_timing:
+        raise HarnessError(f"{file}: a chip has its own multiplier and flash; name its bare core to describe others")
+    core = chip_core.name if chip_core else board.core
+    traits = traits_of(core)
+    if describes_timing and traits is not thumb.TRAITS:
         raise HarnessError(f"{file}: multiply_cycles and [flash] are for Cortex-M; remove them")
-    if core is not None:
-        table["core"] = _with_multiplier(core, table.pop("multiply_cycles", None), file).name
-    if "flash" in table:
-        table["flash"] = _read_flash(table["flash"], f"[flash] in {file}")
-    return BoardFolder(path, **table)
+    if traits.is_emulated:
+        core = _with_multiplier(core_named(core), board.multiply_cycles, file).name
+    return BoardFolder(
+        path=path,
+        core=core,
+        clock_hz=board.clock_hz,
+        buffer_bytes=board.buffer_bytes,
+        baud=board.baud,
+        qemu=board.qemu,
+        flash=board.flash.as_flash(board.flash.wait_states, f"[flash] in {file}") if board.flash else None,
+        chip=board.core if chip_core else None,
+    )
 
 
 def _with_multiplier(core: Core, cycles: int | None, file: Path) -> Core:
-    choices = {
-        other.multiply_cycles: other for other in CORES.values() if (other.cpu, other.fpu) == (core.cpu, core.fpu)
-    }
-    if cycles is not None and cycles not in choices:
+    """Return the variant of a core whose multiplier takes so many cycles."""
+    if cycles is None:
+        return core
+    variants = [other for other in CORES.values() if (other.cpu, other.fpu) == (core.cpu, core.fpu)]
+    choices = {variant.multiply_cycles: variant for variant in variants}
+    if cycles not in choices:
         raise HarnessError(f"{file}: multiply_cycles on {core.cpu} is {' or '.join(map(str, choices))}, got {cycles}")
     if cycles == 1 and core.multiply_cycles != 1:
         raise HarnessError(f"{file}: multiply_cycles = 1 contradicts the core {core.name}; remove one of them")
-    return core if cycles is None else choices[cycles]
-
-
-def _read_flash(table: Any, where: str) -> Flash:
-    optional = dict.fromkeys(_FLASH_LIMITS, int) | {"prefetch": bool, "shared_cache": bool}
-    check_table(table, {"wait_states": int}, optional, where)
-    for key, limit in _FLASH_LIMITS.items():
-        if table.get(key, 0) > limit:
-            raise HarnessError(f"{where}: {key} is at most {limit}, got {table[key]}")
-    flash = Flash(**table)
-    if flash.line_bytes < 4 or flash.line_bytes.bit_count() != 1:
-        raise HarnessError(f"{where}: line_bytes must be 4, 8, 16 or a higher power of two, got {flash.line_bytes}")
-    if not flash.cache_ways and (needing := table.keys() & _ONLY_WITH_SETS):
-        raise HarnessError(f"{where}: {min(needing)} describes a cache with sets; give its cache_ways too")
-    for lines, ways in ((flash.cache_lines, flash.cache_ways), (flash.data_cache_lines, flash.data_cache_ways)):
-        if flash.cache_ways and lines and (lines % ways or (lines // ways).bit_count() != 1):
-            raise HarnessError(
-                f"{where}: {lines} lines in {ways} ways must make a number of sets that is a power of two"
-            )
-    if flash.shared_cache and flash.data_cache_lines:
-        raise HarnessError(f"{where}: a shared cache holds the data too; remove data_cache_lines")
-    if flash.burst_saving > flash.wait_states + flash.refill_cycles:
-        raise HarnessError(f"{where}: burst_saving is more than a whole miss takes")
-    return flash
+    return choices[cycles]
