@@ -1,5 +1,8 @@
+"""`harness.build`: what it compiles, what it keeps, and when its cache is used."""
+
 import json
 import os
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -8,6 +11,8 @@ import pytest
 
 import harness
 from harness import HarnessError
+from harness.firmware.boards import TARGETS
+from harness.firmware.toolchains import Toolchain
 
 
 @pytest.fixture
@@ -30,6 +35,37 @@ def test_cached_until_a_header_changes(source, compiler):
     source.with_name("value.h").write_text("#define VALUE 2")
     assert value(harness.build(source, compiler=compiler)) == 2
     assert value(first) == 1
+
+
+def test_a_damaged_manifest_only_costs_a_build(source):
+    manifest = harness.build(source).parents[1] / "manifest.json"
+    for damaged in ("{", '{"files": 3}'):
+        manifest.write_text(damaged)
+        assert value(harness.build(source)) == 1
+
+
+def test_a_boards_files_are_compiled_again_only_when_they_change(source, tmp_path, monkeypatch):
+    board = shutil.copytree(TARGETS / "microbit", tmp_path / "board")
+    header = board / "pins.h"
+    header.write_text("int pin(void) { return 3; }\n")
+    (board / "port.c").write_text('#include "pins.h"\n' + (board / "port.c").read_text())
+    source.write_text("int pin(void); int get(void) { return pin(); }")
+    assert value(harness.build(source, board)) == 3
+
+    built = []
+    run = Toolchain.run
+
+    def recording(toolchain, arguments, subject):
+        built.append(subject)
+        return run(toolchain, arguments, subject)
+
+    monkeypatch.setattr(Toolchain, "run", recording)
+    header.write_text("int pin(void) { return 4; }\n")
+    assert value(harness.build(source, board)) == 4
+    assert sorted(built) == ["main.c", "port.c", "the image"]
+    built.clear()
+    harness.build(source, board, flags=["-mno-unaligned-access"])
+    assert "startup.c" in built
 
 
 def test_flags_and_core_make_another_image(source):
