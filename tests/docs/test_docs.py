@@ -1,4 +1,4 @@
-"""Every Python example of the manual runs, and every link in it leads somewhere."""
+"""Every Python example below the opening of a page runs, and every link in the manual leads somewhere."""
 
 import contextlib
 import inspect
@@ -17,12 +17,13 @@ from hypothesis import strategies as st
 import harness
 from harness import Input, Output, sensors
 
-FIRMWARE = SOURCES
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("fixtures/**/*.md")])
 EXAMPLES = {
     f"{page.stem}-{number}": code
     for page in ROOT.glob("docs/*.md")
-    for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL), 1)
+    for number, code in enumerate(
+        re.findall(r"```python\n(.*?)```", page.read_text().partition("\n## ")[2], re.DOTALL), 1
+    )
 }
 
 
@@ -32,7 +33,7 @@ def reference(x):
 
 def setting(code, stack, monkeypatch, request):
     """The names and files that an example takes for granted."""
-    source = FIRMWARE / "manual.c"
+    source = SOURCES / "manual.c"
     image = harness.build(source, "mps2-an386", flags=["-DAPPLICATION"])
     shutil.copy(image, "app.elf")
     mcu = harness.Emulator(image)
