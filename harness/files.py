@@ -1,4 +1,4 @@
-"""Write files that several processes may share, and that a kill must not leave half written."""
+"""Files that several processes share: the cache, locks, and writes that a kill cannot leave half done."""
 
 import atexit
 import contextlib
@@ -14,6 +14,7 @@ from harness.errors import HarnessError
 
 
 def write_whole(path: Path, text: str) -> None:
+    """Write a draft beside the file and rename it into place, so that a reader sees the old text or the new."""
     target = Path(os.path.realpath(path))
     draft = target.with_name(f".{target.name}.{os.getpid()}.new")
     try:
@@ -41,14 +42,14 @@ def cache_folder(name: str) -> Path:
 
 @functools.cache
 def _spare_cache() -> str:
-    """It is private to this process, as another user could plant files in a folder with a known name."""
+    """Make a temporary cache with a random name, since another user could plant files under a known one."""
     folder = tempfile.mkdtemp(prefix="mcu-harness-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     return folder
 
 
 def is_writable(folder: Path) -> bool:
-    """Makes the folder if it is missing."""
+    """Tell whether files can be made in a folder, after making the folder if it is missing."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()  # os.access says yes to any folder on Windows
@@ -58,7 +59,7 @@ def is_writable(folder: Path) -> bool:
 
 
 def lock_for(path: Path) -> Any:
-    """Hold this from reading a file to writing it again."""
+    """Return a lock across processes for a file. Hold it from reading the file until it is written again."""
     from filelock import FileLock  # slow to import, and pytest imports this module in every run
 
     name = hashlib.sha256(os.fsencode(os.path.realpath(path))).hexdigest()[:20]

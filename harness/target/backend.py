@@ -24,8 +24,8 @@ from harness.target.device import Costs, Device
 class Setup:
     """What a model's predictions start from."""
 
-    constants: bytes
-    start: Any  # from the target's `save_state`
+    constants: bytes  # the constant arguments, packed
+    start: Any  # the state in which the model was made, from the target's `save_state`
     state: list[Symbol] | None  # what `state=` names: variables, or parts of them, or what they point at
 
 
@@ -56,7 +56,7 @@ class Backend(Device, ABC):
         self.last_run = LastRun()
 
     def path_function(self, place: str, arguments: Sequence[object], interrupt: Any, period: Any) -> Function:
-        """What a model calls in order to run from an interrupt to a place."""
+        """Return a stand-in for a function, whose call raises an interrupt and runs the firmware to a place."""
         raise self.needs_emulator("a model with interrupt=")
 
     def known_counts(self, cycles: Any, instructions: Any) -> tuple[Any, Any]:
@@ -76,22 +76,25 @@ class Backend(Device, ABC):
         return Expressions(self.image, self.read_memory)
 
     def submit_rows(self, executor: Executor, plan: Plan, rows: Array, setup: Setup) -> Callable[[], Array | None]:
-        """Start rows elsewhere. The result waits for what `run_rows` would give, or for None if a row faulted."""
+        """Start rows in a worker, and return a function that waits for them.
+
+        That function gives what `run_rows` would, or None if a row faulted and the batch must be run here.
+        """
         raise self.needs_emulator("executor=")
 
     def audit_rows(self, plan: Plan, rows: Array, setup: Setup, *, stream: bool) -> None:
-        """Do the work of `Model.audit`. A board has no slower and more watchful way to run rows."""
+        """Run rows again in the target's most watchful way, if it has one. See `Model.audit`."""
 
     def trace_rows(self, plan: Plan, rows: Array, setup: Setup, *, stream: bool, room: int) -> Trace | None:
-        """Do the work of `Rehearsal.trace`."""
+        """Record every instruction that the rows run. See `Rehearsal.trace`."""
         raise self.needs_emulator("a trace")
 
     def traceable(self, start: Any) -> AbstractContextManager[tuple["Backend", Any]]:
-        """A target that has `trace_rows` and the same image, with its state that matches `start`."""
+        """Give a target that can trace this image, and the state on that target which matches `start`."""
         return nullcontext((self, start))
 
     def assumptions(self) -> list[str]:
-        """What stands in for parts of the firmware or its chip."""
+        """Describe each stub and register rule that stands in for a part of the firmware or its chip."""
         return []
 
     def check_open(self) -> None:

@@ -13,27 +13,31 @@ from harness.target.results import LayerResults, Tally
 
 @dataclass(frozen=True)
 class Costs:
-    """Nominal seconds, by which checks size their work. They are constants, so that a seed repeats on any machine."""
+    """What a target's work takes, in nominal seconds, by which checks decide how many rows to run.
+
+    They are constants and never measured, so that one seed gives the same search on any machine.
+    """
 
     per_cycle: float = 2.5e-9
-    per_byte: float = 0
-    per_run: float = 0
+    per_byte: float = 0  # of inputs and outputs, on a line
+    per_run: float = 0  # of one batch: the round trip
 
 
 class Device:
     """What checks and reports know of the place where a model runs."""
 
     def __init__(self, firmware: str, name: str, cycle_source: str, has: set[Capability], costs: Costs) -> None:
-        self.firmware = firmware
+        self.firmware = firmware  # the image's name
         self.name = name  # as --mcu-target spells it
         self.cycle_source = cycle_source
         self.has = frozenset(has)
         self.unit = next((unit.value for unit in (Capability.CYCLES, Capability.INSTRUCTIONS) if unit in has), None)
         self.costs = costs
-        self.searching = False  # if so, `Results.new_branches` is kept, and for that one core runs all rows
+        self.searching = False  # while it is set, one host core runs all rows and fills in `Results.new_branches`
         self.tallies: dict[str, Tally] = {}  # by function
 
     def tally(self, function: str) -> Tally:
+        """Return the running totals of a function, which pytest's closing table shows."""
         if function not in self.tallies:
             self.tallies[function] = Tally(unit=self.unit, guesses={*self.guesses()})
         return self.tallies[function]
@@ -43,7 +47,7 @@ class Device:
         return []
 
     def forget_branches(self) -> None:
-        """Count every branch as new again, if branches can be seen."""
+        """Count every branch as new again. A target that cannot see branches has nothing to do."""
 
     def branch_constants(self) -> set[int]:
         """The numbers in the code that has run since `forget_branches`, which inputs may be compared with."""
@@ -54,7 +58,7 @@ class Device:
         raise self.needs_emulator("profile")
 
     def tapping(self, taps: Sequence[Tap], layers: Sequence[LayerResults]) -> AbstractContextManager[None]:
-        """Fill `layers` with what each of a model's layers does in the one batch that runs inside the with block."""
+        """Record each layer's counts and outputs in `layers`, for the one batch that runs inside the with block."""
         raise self.needs_emulator("layers=True")
 
     def needs_emulator(self, method: str) -> HarnessError:

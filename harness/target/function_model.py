@@ -23,10 +23,10 @@ class FunctionModel(Model):
         bound = self._bound = rehearsal.bound
         self._setup = rehearsal.setup
         blank = rehearsal.blank_outputs()
-        given = {port.name: port.spec for port in bound.outputs if not port.spec.is_struct}
+        given = {column.name: column.spec for column in bound.outputs if not column.spec.is_struct}
         given[RETURN_VALUE] = rehearsal.returns
         outputs = {name: given.get(name) or Output(array.dtype, array.shape[1:]) for name, array in blank.items()}
-        inputs = {port.name: port.spec for port in bound.inputs}
+        inputs = {column.name: column.spec for column in bound.inputs}
         super().__init__(rehearsal.target, bound.plan.function.name, inputs, outputs)
         self.assumptions = assumptions
         self.guesses = guesses
@@ -56,7 +56,8 @@ class FunctionModel(Model):
             return self.target.submit_rows(executor, self._bound.plan, pack_rows(self._bound, batches), self._setup)
 
     def predict_rows(self, batches: tuple[Array, ...], stream: bool, started: Any) -> Results:
-        bound, target = self._bound, self.target
+        bound = self._bound
+        target = self.target
         with target.lock:
             target.check_open()
             records = started() if started else None

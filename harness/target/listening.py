@@ -42,6 +42,7 @@ class TargetUse(NamedTuple):
     named: Mapping[str, Any]
 
     def take(self, target: "Target") -> Any:
+        """Do the same thing to a target, and return the result."""
         return self.function(target, *self.arguments, **self.named)
 
 
@@ -67,7 +68,7 @@ class Scores:
 
 @dataclass(frozen=True)
 class Check:
-    """What a check is about to do."""
+    """A description of the check that is about to run."""
 
     model: "Model"
     name: str  # "agreement", "budget" and so on; baselines hold it
@@ -96,16 +97,16 @@ class Listener(Protocol):
     """Hears all that a test does with firmware."""
 
     def step(self, target: "Target", step: TargetUse) -> Any:
-        """Take the step, and return what it gives."""
+        """Carry out a use of a target by calling `step.take`, and return its result."""
 
     def ran(self, model: "Model", batch: Batch, results: "Results", stream: bool) -> None:
-        """A model has run a batch, inside a check or outside."""
+        """Hear that a model has run a batch, inside a check or outside."""
 
     def checking(self, check: Check) -> contextlib.AbstractContextManager[CheckListener | None]:
-        """Entered for as long as the check runs. It gives None for a check that is not followed."""
+        """Return a context that lasts as long as the check. It gives None if the check is not to be followed."""
 
     def closing(self, target: "Target") -> None:
-        """The target is about to close, and can still run."""
+        """Hear that a target is about to close. It can still run rows."""
 
 
 _listener: Listener | None = None
@@ -117,6 +118,7 @@ def current() -> Listener | None:
 
 @contextlib.contextmanager
 def attached(listener: Listener | None) -> Iterator[None]:
+    """Make a listener the current one inside a with block. None hides the block from an outer listener."""
     global _listener
     outer = _listener
     _listener = listener
@@ -127,6 +129,7 @@ def attached(listener: Listener | None) -> Iterator[None]:
 
 
 def checking(check: Check) -> contextlib.AbstractContextManager[CheckListener | None]:
+    """Announce a check to the current listener, if there is one."""
     return contextlib.nullcontext() if _listener is None else _listener.checking(check)
 
 

@@ -28,16 +28,18 @@ class Model(ABC):
     def __init__(self, target: Device, name: str, inputs: dict[str, Input], outputs: dict[str, Output]) -> None:
         self.target = target
         self.name = name
-        self.input_names, self.inputs = list(inputs), list(inputs.values())
-        self.output_names, self.outputs = list(outputs), list(outputs.values())
-        self.assumptions: list[str] = []  # stubs and register rules
-        self.guesses: list[str] = []  # of start-up
+        self.input_names = list(inputs)
+        self.inputs = list(inputs.values())
+        self.output_names = list(outputs)
+        self.outputs = list(outputs.values())
+        self.assumptions: list[str] = []  # the stubs and register rules that stand in for the chip, as text
+        self.guesses: list[str] = []  # what start-up had to guess about the chip, as text
         self.status: Status | None = None  # which of `Results.values` a check accepts
         self.rehearsal: Rehearsal | None = None  # None where the harness does not lay out the firmware's memory
         self.layers: list[Tap] = []
         self.tflite: bytes | None = None  # the file that a TFLite Micro interpreter runs
-        self.arena_bytes: int | None = None  # that such an interpreter uses
-        self.multipliers = b""  # the memory in which it keeps those of its FULLY_CONNECTED operators
+        self.arena_bytes: int | None = None  # how much of its tensor arena that interpreter uses
+        self.multipliers = b""  # that interpreter's memory with the multipliers of its FULLY_CONNECTED operators
 
     def run(self, *inputs: object, layers: bool = False) -> Results:
         """Predict each row from the state at which the model was made. Pass one batch per `Input`.
@@ -62,17 +64,15 @@ class Model(ABC):
         """
 
     def in_place(self) -> "Model":
-        """This model, with the Inputs that the function may write as its outputs. Itself, if there are none."""
+        """Return a model whose outputs are the Inputs that the function may write, or this one if there are none."""
         return self
 
     def batches(self, *inputs: object) -> tuple[Array, ...]:
-        """The inputs as checked arrays of the declared types. Several may come as one tuple."""
+        """Check the inputs and return them as arrays of the declared types. Several may come as one tuple."""
         if len(self.inputs) > 1 and len(inputs) == 1 and isinstance(inputs[0], tuple):
             inputs = inputs[0]
         if len(inputs) != len(self.inputs):
-            raise HarnessError(
-                f"{self.name} has {len(self.inputs)} Input(s), got {len(inputs)}; pass one array for each"
-            )
+            raise HarnessError(f"{self.name} needs one array for each Input, so {len(self.inputs)}; got {len(inputs)}")
         batches = tuple(
             spec.batch(values, f"input {name} of {self.name}")
             for spec, values, name in zip(self.inputs, inputs, self.input_names, strict=True)
@@ -83,7 +83,7 @@ class Model(ABC):
 
     @property
     def shows_layers(self) -> bool:
-        """Whether it has layers, on a target that can look at them."""
+        """Whether the model has layers, and runs on a target that can look at them."""
         return bool(self.layers) and Capability.LAYERS in self.target.has
 
     @property
@@ -94,15 +94,18 @@ class Model(ABC):
         return f"<model {self.name} in {self.target}>"
 
     def _checked(self, inputs: tuple[object, ...], stream: bool, started: Any = None, layers: bool = False) -> Results:
+        """Check the inputs, predict them, and tell the target's tally and the gate."""
         batches = self.batches(*inputs)
         if not len(batches[0]):
             raise HarnessError(f"{self.name} got no inputs; pass at least one row")
         specs = [*self.inputs, *self.outputs, *(self.layer_outputs if layers else ())]
-        if (nbytes := len(batches[0]) * sum(spec.nbytes for spec in specs)) > MAX_BATCH_BYTES:
+        nbytes = len(batches[0]) * sum(spec.nbytes for spec in specs)
+        if nbytes > MAX_BATCH_BYTES:
             raise HarnessError(
                 f"this batch of {self.name} needs {nbytes:,} bytes; the limit is {MAX_BATCH_BYTES:,}, so split it"
             )
         try:
+            # The gate compares each layer's cycles, so it needs them even if the caller has not asked.
             if layers or (self.shows_layers and started is None and listening.current()):
                 results = self._predict_by_layer(batches, stream, with_outputs=layers)
             else:
@@ -118,6 +121,7 @@ class Model(ABC):
 
     def _predict_by_layer(self, batches: tuple[Array, ...], stream: bool, with_outputs: bool) -> Results:
         rows = len(batches[0])
+        # A count stays at -1 in a row that never calls the layer.
         layers = [
             LayerResults(np.full(rows, -1), [np.zeros(rows, spec.whole) for spec in tap.outputs if with_outputs])
             for tap in self.layers

@@ -1,4 +1,4 @@
-"""Where cycles go, and which lines ran."""
+"""Profiles, which say where the cycles go, and line coverage, which says how often each line ran."""
 
 import json
 import os
@@ -29,7 +29,7 @@ class Profile:
 
     @property
     def functions(self) -> dict[str, tuple[int, int]]:
-        """Each function's own cycles, and those with what it calls. The largest of the first come first."""
+        """Each function's own cycles, and its cycles with all that it calls, sorted by its own from the largest."""
         own: Counter[str] = Counter()
         total: Counter[str] = Counter()
         for (stack, _), cycles in self.samples.items():
@@ -39,13 +39,14 @@ class Profile:
 
     @property
     def lines(self) -> dict[str, int]:
-        """By `file:line`, largest first. Code without line information counts under its function's name."""
+        """The cycles of each `file:line`, largest first. Code with no line counts under its function's name."""
         found: Counter[str] = Counter()
         for (stack, address), cycles in self.samples.items():
             found[str(self._image.lines.at(address) or stack[-1])] += cycles
         return dict(found.most_common())
 
     def table(self, rows: int = 10) -> str:
+        """Return the functions and the lines that take most, `rows` of each, as text."""
         total = self._nonzero()
         width = max(len(f"{total:,}"), 5)
         return "\n".join(
@@ -65,12 +66,13 @@ class Profile:
         )
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write it in speedscope's format, with each source line as a frame below its function."""
+        """Write the profile in speedscope's format, with each source line as a frame below its function."""
         total = self._nonzero()
         frames: dict[str, int] = {}
         weights: Counter[tuple[int, ...]] = Counter()
         for (stack, address), cycles in sorted(self.samples.items()):
-            names = [*stack, *map(str, filter(None, [self._image.lines.at(address)]))]
+            line = self._image.lines.at(address)
+            names = [*stack, str(line)] if line else stack
             weights[tuple(frames.setdefault(name, len(frames)) for name in names)] += cycles
         profile = {"type": "sampled", "name": f"{self._unit} of {self._image.name}", "unit": "none"}
         counts = {"startValue": 0, "endValue": total, "samples": list(weights), "weights": list(weights.values())}
@@ -102,12 +104,14 @@ def line_coverage(image: Image, runs: Mapping[int, int]) -> Coverage:
 
 
 def add_coverage(total: Coverage, more: Coverage) -> None:
+    """Add the counts of `more` to `total`."""
     for path, lines in more.items():
         known = total.setdefault(path, {})
         known |= {number: known.get(number, 0) + runs for number, runs in lines.items()}
 
 
 def write_lcov(path: Path, coverage: Coverage) -> None:
+    """Write coverage in the format that lcov and genhtml read."""
     if not coverage:
         raise HarnessError(
             f"there is no coverage for {path}; it needs a test in the emulator, and firmware built with -g"

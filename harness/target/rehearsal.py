@@ -21,7 +21,10 @@ RETURN_VALUE = "return value"  # the name of that output
 
 
 class Rehearsal:
-    """Runs a model's rows under other `Conditions`. Neither the target's tallies nor the gate see these runs."""
+    """Runs a model's rows under other `Conditions`, as checks do to find what only clean memory makes right.
+
+    These runs are not inputs of the test, so neither the target's tallies nor the gate see them.
+    """
 
     def __init__(
         self, target: Backend, bound: Bound, setup: Setup, state_buffers: frozenset[int], returns: Output | None
@@ -31,7 +34,7 @@ class Rehearsal:
         self.setup = setup
         self.state_buffers = state_buffers  # the numbers of the pieces that `state=` names
         self.returns = returns
-        self._contents: dict[Symbol, bytes] = {}  # of variables, when the model was made
+        self._contents: dict[Symbol, bytes] = {}  # what each variable held when the model was made
 
     def run(self, batches: tuple[Array, ...], conditions: Conditions, *, stream: bool) -> Results:
         with self.target.lock:
@@ -41,19 +44,19 @@ class Rehearsal:
             )
 
     def audit(self, batches: tuple[Array, ...], conditions: Conditions, *, stream: bool) -> None:
-        """As `Model.audit`."""
+        """Run the rows in the most watchful way, as `Model.audit` does, but under the conditions."""
         with self.target.lock:
             bound, setup = self._varied(conditions)
             self.target.audit_rows(bound.plan, pack_rows(bound, batches), setup, stream=stream)
 
     @contextmanager
     def traceable(self) -> Iterator["Rehearsal"]:
-        """The same model on a target that can trace it. For a board that is the emulator, or else a HarnessError."""
+        """Give the same model on a target that can trace it. A board lends an emulator, or raises HarnessError."""
         with self.target.traceable(self.setup.start) as (target, start):
             yield Rehearsal(target, self.bound, replace(self.setup, start=start), self.state_buffers, self.returns)
 
     def trace(self, batches: tuple[Array, ...], conditions: Conditions, *, stream: bool, room: int) -> Trace | None:
-        """Every instruction that the rows run. None if they fault, or run more than there is `room` for."""
+        """Record every instruction that the rows run. Return None if they fault, or run more than `room`."""
         with self.target.lock:
             bound, setup = self._varied(conditions)
             return self.target.trace_rows(bound.plan, pack_rows(bound, batches), setup, stream=stream, room=room)
@@ -62,7 +65,8 @@ class Rehearsal:
         """Unpack the records of the target's last run. Hold its lock from that run until here."""
         target = self.target
         cycles, instructions, depths, new = (records[name].copy() for name in bound.plan.result.names or ())
-        new *= target.searching
+        if not target.searching:
+            new[:] = 0  # outside a search the figure depends on how the rows were shared among cores
         heap_bytes, excess = target.memory_used(int(depths.max()))
         values, outputs = unpack_results(bound, records, (len(records),))
         if bound.outputs and bound.outputs[-1].name == HEAP_END:
@@ -84,8 +88,8 @@ class Rehearsal:
         )
 
     def named_outputs(self, values: Any, outputs: list[Any]) -> dict[str, Array]:
-        """Checks compare arrays, so each field of a struct is an output of its own."""
-        named = list(zip((port.name for port in self.bound.outputs), outputs, strict=True))
+        """Return each output by its name. Checks compare arrays, so each field of a struct is an output."""
+        named = list(zip((column.name for column in self.bound.outputs), outputs, strict=True))
         if values is not None and (self.returns or not named):
             named.append((RETURN_VALUE, values))
         return {path: array for name, value in named for path, array in leaves(name, value)}
@@ -93,7 +97,7 @@ class Rehearsal:
     def steady_outputs(self) -> list[int]:
         """The indices of the outputs that sound firmware gives alike under all conditions."""
         bound = self.bound
-        typed = [*((port.name, port.type) for port in bound.outputs), (RETURN_VALUE, bound.returns)]
+        typed = [*((column.name, column.type) for column in bound.outputs), (RETURN_VALUE, bound.returns)]
         unsteady = {path for name, ctype in typed for path in unsteady_leaves(name, ctype)}
         return [index for index, path in enumerate(self.blank_outputs()) if path not in unsteady]
 
@@ -102,7 +106,10 @@ class Rehearsal:
         return self.named_outputs(*unpack_results(self.bound, np.zeros(1, self.bound.plan.result), (1,)))
 
     def _varied(self, conditions: Conditions) -> tuple[Bound, Setup]:
-        """The setup is a new one, so that a board does not trust what an earlier run has left."""
+        """Lay the call out under the conditions.
+
+        The `Setup` is a new object each time, so that a board does not trust what an earlier run has left.
+        """
         target = self.target
         target.check_open()
         if unread := [variable for variable in conditions.restored if variable not in self._contents]:

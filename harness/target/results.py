@@ -1,4 +1,4 @@
-"""What calls and batches give, and figures over many of them."""
+"""The results of a call and of a batch, and the running totals that checks and reports keep of many batches."""
 
 import posixpath
 from collections import Counter
@@ -15,13 +15,15 @@ from harness.errors import HarnessError
 
 @dataclass(eq=False, slots=True)  # not frozen, which would make a small call a tenth slower
 class Call:
+    """The result of one `Target.call`."""
+
     value: Any  # None for a void function
     outputs: list[Any]  # one per Output argument
     cycles: int | None  # None where the target does not count them, and likewise instructions
     instructions: int | None
     stack_bytes: int
-    cycle_source: str
-    heap_bytes: int | None  # None on a board
+    cycle_source: str  # a phrase that says where the counts come from, such as "modelled for cortex-m4 ..."
+    heap_bytes: int | None  # the most that sbrk has given out since the reset; None on a board
     stack_excess_bytes: int | None  # beyond what the linker script reserves; None if that is unknown
 
 
@@ -35,24 +37,24 @@ class LayerResults:
 
 @dataclass(frozen=True, eq=False)
 class Results:
-    """Each array has one row per prediction."""
+    """The results of a batch. Each array has one row per prediction."""
 
     outputs: list[Array]  # raw; one per Output, or else the return value
     values: Any  # the return value; a dict of arrays for a struct, and None for a void function
     cycles: Array | None  # None where the target does not count them, and likewise instructions
     instructions: Array | None
     stack_depths: Array  # on a board, the deepest of the rows that were sent together
-    new_branches: Array  # how many that no row had taken since `Device.forget_branches`
+    new_branches: Array  # the branches that this row was the first to take since `Device.forget_branches`
     cycle_source: str
-    heap_bytes: int | None = None  # as in a Call, and the most of the batch
+    heap_bytes: int | None = None  # this and the next are as in a `Call`, and are the most of the batch
     stack_excess_bytes: int | None = None
-    layers: Sequence[LayerResults] = ()  # of a run with layers=True, or one that the gate hears
-    stubs: Mapping[str, int | None] = field(default_factory=dict)  # those that ran, each with its stated cycles
-    extra_seconds: float = 0.0  # nominal ones that the batch took, beyond what `Costs` gives
+    layers: Sequence[LayerResults] = ()  # filled in for a run with layers=True, and while the gate listens
+    stubs: Mapping[str, int | None] = field(default_factory=dict)  # the stated cycles of each stub that ran
+    extra_seconds: float = 0.0  # the nominal time of work in Python, which `Costs` does not cover
 
     @property
     def counts(self) -> Array:
-        """Cycles, or else instructions, or else zeros."""
+        """The cycles of each row. A target that lacks them gives instructions, and one that lacks both gives zeros."""
         known = self.instructions if self.cycles is None else self.cycles
         return np.zeros_like(self.stack_depths) if known is None else known
 
@@ -67,23 +69,25 @@ class Results:
 
 
 def occurrences(values: Array) -> dict[Any, int]:
-    """How often each value occurs. Where whole numbers lie close together, counting is much faster than sorting."""
-    if len(values) < 64:
+    """Count how often each value occurs. For whole numbers that lie close together, bins are faster than a sort."""
+    if len(values) < 64:  # NumPy's cost per call would outweigh the work
         return Counter(values.tolist())
     if values.dtype.kind == "b":
         trues = int(np.count_nonzero(values))
         return {value: count for value, count in ((False, len(values) - trues), (True, trues)) if count}
-    if values.dtype.kind == "i" and int(values.max()) - (least := int(values.min())) < len(values):
-        bins = np.bincount(values.astype(np.intp, copy=False) - least)
-        filled = np.flatnonzero(bins)
-        return dict(zip((filled + least).tolist(), bins[filled].tolist(), strict=True))
+    if values.dtype.kind == "i":
+        least = int(values.min())
+        if int(values.max()) - least < len(values):
+            bins = np.bincount(values.astype(np.intp, copy=False) - least)
+            filled = np.flatnonzero(bins)
+            return dict(zip((filled + least).tolist(), bins[filled].tolist(), strict=True))
     distinct, counts = np.unique(values, return_counts=True)
     return dict(zip(distinct.tolist(), counts.tolist(), strict=True))
 
 
 @dataclass
 class Tally:
-    """Figures over any number of predictions, in memory that does not grow with it."""
+    """Running totals over any number of predictions. They take no more memory as that number grows."""
 
     histogram: Counter[int] = field(default_factory=Counter)  # predictions by their count of `unit`
     stack_bytes: int = 0
@@ -91,8 +95,8 @@ class Tally:
     unit: str | None = "cycles"
     heap_bytes: int = 0
     stack_excess_bytes: int = 0
-    stubs: set[str] = field(default_factory=set)  # that have run
-    guesses: set[str] = field(default_factory=set)  # of start-up
+    stubs: set[str] = field(default_factory=set)  # the names of the stubs that have run
+    guesses: set[str] = field(default_factory=set)  # what start-up had to guess about the chip
 
     def add(self, results: Results) -> None:
         self.histogram.update(results.histogram)
@@ -100,7 +104,7 @@ class Tally:
         self.add_memory(results)
 
     def add_extra(self, results: Results) -> None:
-        """Let runs that are no inputs of their own raise the most cycles and memory."""
+        """Take in reruns, which can raise the most cycles and memory but do not count as inputs."""
         if self.histogram and (most := int(results.counts.max())) > max(self.histogram):
             self.histogram[most] = 0
         self.add_memory(results)
@@ -126,7 +130,7 @@ class Tally:
         return self.histogram.total()
 
     def spread(self) -> tuple[int, int, int]:
-        """The least, the lower median and the most."""
+        """Return the lowest count, the lower median and the highest count."""
         values = sorted(self.histogram)
         reached = np.cumsum([self.histogram[value] for value in values])
         return values[0], values[int(np.searchsorted(reached, reached[-1] / 2))], values[-1]
@@ -158,10 +162,10 @@ class Margin(NamedTuple):
     line: int
     function: str
     text: str  # empty if the source is not at hand
-    value: int  # the furthest from zero
-    bits: int  # that it must fit
+    value: int  # of all that the line has computed, the one furthest from zero
+    bits: int  # the width that the value must fit
     is_signed: bool
-    spare_bits: float  # how often it could double
+    spare_bits: float  # how many times the value could double and still fit
 
     @property
     def place(self) -> str:

@@ -17,7 +17,7 @@ from harness.calling.status import Status, Unstated
 from harness.calling.values import Output, Shape, alignment, has_own_place, location
 from harness.errors import HarnessError
 from harness.firmware.boards import Platform
-from harness.firmware.image import Image
+from harness.firmware.image import Function, Image
 from harness.target import listening
 from harness.target.backend import Backend, Setup
 from harness.target.capability import Capability
@@ -62,10 +62,12 @@ class Target(Backend):
             bound, row = self._calls.bind(self.expressions(), function, arguments, named, returns)
             keeper = instances.Keeper(bound.layout) if instances.is_involved(bound.layout) else None
             if keeper:
-                bound, row = keeper.bound, keeper.bound.row
+                bound = keeper.bound
+                row = bound.row
             record = self.run_rows(bound.plan, np.ndarray((1, len(row)), np.uint8, bytearray(row)), None, stream=True)
             cycles, instructions, stack_bytes, _ = record.item()
-            counts, memory = self.known_counts(cycles, instructions), self.memory_used(stack_bytes)
+            counts = self.known_counts(cycles, instructions)
+            memory = self.memory_used(stack_bytes)
         value, outputs = unpack_results(bound, record, ())
         if keeper:
             keeper.keep(record, outputs)
@@ -98,8 +100,8 @@ class Target(Backend):
         if described and (described.shape or described.at is not None or described.is_struct):
             raise HarnessError(f"returns= describes one number, as in Output(np.int16, scale=2**-12); got {returns!r}")
         passed = sum(not has_own_place(argument) for argument in arguments)
-        open_parameters = dict(((found.signature and found.signature.parameters) or ())[passed:])
-        options = {key: named.pop(key) for key in _MODEL_OPTIONS if key in named.keys() - open_parameters}
+        still_to_pass = _parameter_names(found)[passed:]
+        options = {key: named.pop(key) for key in _MODEL_OPTIONS if key in named and key not in still_to_pass}
         with self.lock:
             self.check_open()
             binder = Binder(self.expressions(), found, Role.CONSTANT, alignment(options.get("align")))
@@ -115,7 +117,7 @@ class Target(Backend):
 
     @step(Action.READ)
     def read(self, at: str | int, shape: Shape | None = None, dtype: Any = None) -> Any:
-        """The value of a C expression. With a shape, the numbers that lie there, or that it points at."""
+        """Return the value of a C expression. With a shape, return the numbers that lie there or that it points at."""
         with self.lock:
             self.check_open()
             return variables.read(self.expressions(), location(at), shape, dtype)
@@ -186,6 +188,7 @@ class Target(Backend):
         write_lcov(Path(path), self.coverage())
 
     def close(self) -> None:
+        """Give up the emulator's memory or the board. Closing twice does no harm."""
         with self.lock:
             if not self.closed:
                 try:
@@ -203,5 +206,10 @@ class Target(Backend):
 
     def _has_parameter(self, function: str, name: str) -> bool:
         is_function = isinstance(function, str) and self.image.names.is_function(function)
-        signature = self.image.function(function).signature if is_function else None
-        return name in dict((signature and signature.parameters) or ())
+        return is_function and name in _parameter_names(self.image.function(function))
+
+
+def _parameter_names(function: Function) -> list[str]:
+    """Return the names of a function's parameters. Without debug information there are none."""
+    parameters = function.signature.parameters if function.signature else None
+    return [name for name, _ in parameters or ()]
