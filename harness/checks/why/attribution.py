@@ -1,4 +1,4 @@
-"""Move a finding from the instruction at which it shows to the line that a programmer would change.
+"""Move a clue from the instruction at which it shows to the line that a programmer would change.
 
 Compilers put casts off, need no instruction to change a sign, and give an instruction the line of the statement that
 uses its result. The variables' types and the text of the lines tell where the operation was written.
@@ -8,18 +8,24 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from harness.checks.why.findings import Cause, Explanation
+from harness.checks.why.findings import Cause, Clue
 from harness.checks.why.formulas import OperationKind, Reading
 from harness.checks.why.places import SourcePlace, place_of, variable_of
 from harness.checks.why.runs import TracedRun
+from harness.firmware.lines import Line
 from harness.firmware.scopes import RETURNED, locals_at
 from harness.firmware.source import assigned_in, code_of
 
-_MOST_LINES = 12  # that are searched, back from the instruction's own
+_MOST_LINES = 12  # that are searched on either side of the instruction's own
+_MOST_MERGED = 7  # lines between two casts that one store may serve
+
+# What the text of a line in C, C++ or Rust looks like if it has each kind of operation.
 _CAST = r"\(\s*(?:un)?(?:signed\s+)?(?:\w+_t|char|short|int|long|[isu]\d+)\s*\)|_cast<|\bas\s+[iu]\d"
 _CALL = r"\b(?!(?:if|for|while|switch|return|sizeof)\b)\w+\s*\("  # or a macro, which may hide anything
+_TEST = r"\b(if|while|for|switch|case|match)\b|[?!]|==|(?<![<>-])[<>](?![<>])"
+_LOOP_HEAD = r"\bfor\s*\(.*;.*;[^)]*\)"
 _TIMES = r"[\w)\]+]\s*\*|<<"
-_OPERATORS = {
+_OPERATORS = {  # compilers turn a product with a constant into sums, differences and shifts
     OperationKind.SUM: rf"[+]|-(?!>)|{_TIMES}",
     OperationKind.DIFFERENCE: rf"-(?!>)|{_TIMES}",
     OperationKind.PRODUCT: _TIMES,
@@ -27,97 +33,130 @@ _OPERATORS = {
 }
 
 
-def attribute(run: TracedRun, finding: Explanation) -> tuple[Explanation, SourcePlace]:
-    """A finding whose line shows no such operation is no longer sure."""
-    finding = _by_types(run, finding)
-    place = place_of(run, finding.moment)
+def attribute(run: TracedRun, clue: Clue) -> tuple[Clue, SourcePlace]:
+    """Return a clue as the source shows it, and its place. If no line has such an operation, it is no longer sure."""
+    clue = _by_types(run, clue)
+    place = place_of(run, clue.moment)
     if place.line is None or not place.text:
-        return finding, place
-    candidates = list(_feeding(run, place))
-    if finding.cause is Cause.BRANCH:  # a comparison may have the line that works out its operand
-        candidates[1:1] = _fed(place)
-    if finding.cause is Cause.NARROWING and finding.source is not None:
-        candidates[:0] = _merged_with(place, place_of(run, finding.source))
-    for candidate in candidates:
-        if _could_be(run, finding, candidate):
-            return finding, candidate
-        field = finding.field
-        if finding.cause is Cause.WRAP and field.width in (8, 16) and f"int{field.width}_t)" in candidate.text:
+        return clue, place
+    field = clue.field
+    for line in _candidates(run, clue, place.line):
+        candidate = place._replace(line=line)
+        if _could_be_on(run, clue, line, place.address):
+            return clue, candidate
+        if clue.cause is Cause.WRAP and field.width in (8, 16) and f"int{field.width}_t)" in candidate.text:
             # A sum of which a cast keeps only a few bits may be worked out with those at the top of a register.
-            value, passing = (int(number) >> field.low for number in (finding.value, finding.passing))
-            return replace(finding, cause=Cause.NARROWING, value=value, passing=passing, view=field), candidate
-    return replace(finding, is_sure=False), place
+            value = int(clue.value) >> field.low
+            passing = int(clue.passing) >> field.low
+            return replace(clue, cause=Cause.NARROWING, value=value, passing=passing, view=field), candidate
+    return replace(clue, is_sure=False), place
 
 
-def _by_types(run: TracedRun, finding: Explanation) -> Explanation:
-    if finding.cause is Cause.NARROWING and finding.source is not None:
-        variable = variable_of(run, place_of(run, finding.source))
-        if variable and 8 * variable.type.size == finding.view.width:
-            return replace(finding, moment=finding.source, source=None)
-    is_negative = finding.view.reading is Reading.UNSIGNED and finding.value < 0 and finding.view.top == 32
-    if finding.cause in (Cause.WRAP, Cause.SIGN) and is_negative and finding.reader is not None:
-        variable = variable_of(run, place_of(run, finding.moment))
-        is_unsigned = finding.kind is OperationKind.DIFFERENCE
+def _by_types(run: TracedRun, clue: Clue) -> Clue:
+    """Move a clue to where the type of a variable shows that its cast or its change of sign was written."""
+    if clue.cause is Cause.NARROWING and clue.source is not None:
+        variable = variable_of(run, place_of(run, clue.source))
+        if variable and 8 * variable.type.size == clue.view.width:
+            return replace(clue, moment=clue.source, source=None)
+    is_below_zero = clue.view.reading is Reading.UNSIGNED and clue.value < 0 and clue.view.top == 32
+    if clue.cause in (Cause.WRAP, Cause.SIGN) and is_below_zero and clue.reader is not None:
+        variable = variable_of(run, place_of(run, clue.moment))
         if variable and variable.type.dtype is not None:
             is_unsigned = variable.type.dtype.kind == "u"
-        if not is_unsigned:
-            return replace(finding, cause=Cause.SIGN, moment=finding.reader, source=finding.moment)
-    return finding
+        else:
+            is_unsigned = clue.kind is OperationKind.DIFFERENCE
+        if not is_unsigned:  # a signed number may be negative, so the mistake is its reader's
+            return replace(clue, cause=Cause.SIGN, moment=clue.reader, source=clue.moment)
+    return clue
 
 
-def _feeding(run: TracedRun, place: SourcePlace) -> Iterator[SourcePlace]:
-    """The place itself, then the lines above it that assign to what it uses, nearest first."""
-    assert place.line is not None
-    line = place.line
-    yield place
-    used = set(re.findall(r"\w+", code_of(line)))
+def _candidates(run: TracedRun, clue: Clue, line: Line) -> Iterator[Line]:
+    """Yield the lines on which the operation of an instruction with this line may be written, the likeliest first."""
+    if clue.cause is Cause.NARROWING and clue.source is not None:
+        yield from _merged_casts(line, place_of(run, clue.source).line)
+    yield line
+    if clue.cause is Cause.BRANCH:  # a comparison may have the line that works out its operand
+        yield from _lines_fed_by(line)
+    yield from _lines_feeding(line)
+
+
+def _lines_feeding(line: Line) -> Iterator[Line]:
+    """Yield the lines above that assign to what a line uses, directly or not, nearest first."""
+    used = _words(line)
     for number in range(line.number - 1, max(line.number - _MOST_LINES, 0), -1):
         earlier = line._replace(number=number)
         if used.intersection(assigned_in(code_of(earlier))):
-            used.update(re.findall(r"\w+", code_of(earlier)))
-            yield place._replace(line=earlier)
+            used |= _words(earlier)
+            yield earlier
 
 
-def _merged_with(place: SourcePlace, source: SourcePlace) -> list[SourcePlace]:
-    """Casts that are packed into one store share a line. This gives the one that casts what `source` assigns to."""
-    assert place.line is not None
-    names = assigned_in(code_of(source.line)) if source.line else []
-    lines = [place.line._replace(number=place.line.number + step) for step in sorted(range(-7, 8), key=abs)]
-    casts = {line: found[1] for line in lines if (found := re.search(rf"=\s*(?:{_CAST})\s*(\w+)\s*;", code_of(line)))}
-    return [place._replace(line=line) for line, name in casts.items() if name in names and place.line in casts]
+def _lines_fed_by(line: Line) -> list[Line]:
+    """Return the lines below that use what a line assigns to."""
+    assigned = assigned_in(code_of(line))
+    later = [line._replace(number=line.number + step) for step in range(1, _MOST_LINES)]
+    return [each for each in later if _words(each).intersection(assigned)]
 
 
-def _fed(place: SourcePlace) -> list[SourcePlace]:
-    """The next lines that use what the place assigns to."""
-    assert place.line is not None
-    assigned = set(assigned_in(code_of(place.line)))
-    lines = [place.line._replace(number=place.line.number + step) for step in range(1, _MOST_LINES)]
-    return [place._replace(line=line) for line in lines if assigned.intersection(re.findall(r"\w+", code_of(line)))]
+def _merged_casts(line: Line, source: Line | None) -> list[Line]:
+    """Return the lines nearby that cast what `source` assigns to. Casts that are packed into one store share a line."""
+    if source is None or _cast_variable(line) is None:
+        return []
+    names = assigned_in(code_of(source))
+    steps = sorted(range(-_MOST_MERGED, _MOST_MERGED + 1), key=abs)
+    nearby = [line._replace(number=line.number + step) for step in steps]
+    return [each for each in nearby if _cast_variable(each) in names]
 
 
-def _could_be(run: TracedRun, finding: Explanation, place: SourcePlace) -> bool:
-    assert place.line is not None
-    code = code_of(place.line)
-    if finding.cause in (Cause.SATURATION, Cause.LIMIT):
-        sign = "-|MIN" if (finding.limit or 0) < 0 else r"(?<![-\w])\d|MAX|\b[a-zA-Z_]" if finding.limit else "0"
-        return bool(re.search(_CALL, code) or re.search(rf"(?<![<>-])[<>]=?\s*\(?\s*\w*?(?:{sign})", code))
-    if finding.cause is Cause.BRANCH:
-        return (
-            re.search(rf"\b(if|while|for|switch|case|match)\b|[?!]|==|(?<![<>-])[<>](?![<>])|{_CALL}", code) is not None
-        )
-    if finding.cause is Cause.WRAP:
-        without_loop = re.sub(r"\bfor\s*\(.*;.*;[^)]*\)", "", code)
-        return (
-            re.search(f"{_OPERATORS.get(finding.kind or OperationKind.OTHER, '.')}|{_CALL}", without_loop) is not None
-        )
-    if finding.cause is not Cause.NARROWING or re.search(f"{_CAST}|{_CALL}|<<|&", code):
-        return True
+def _cast_variable(line: Line) -> str | None:
+    """Return the name of x, if the line is like `... = (type)x;`."""
+    found = re.search(rf"=\s*(?:{_CAST})\s*(\w+)\s*;", code_of(line))
+    return found[1] if found else None
+
+
+def _words(line: Line) -> set[str]:
+    return set(re.findall(r"\w+", code_of(line)))
+
+
+def _could_be_on(run: TracedRun, clue: Clue, line: Line, address: int) -> bool:
+    """Return whether the text of a line has the operation of a clue, whose instruction is at `address`."""
+    code = code_of(line)
+    match clue.cause:
+        case Cause.SATURATION | Cause.LIMIT:
+            return _has(code, _comparison_with(clue.limit or 0))
+        case Cause.BRANCH:
+            return _has(code, _TEST)
+        case Cause.WRAP:
+            return _has(re.sub(_LOOP_HEAD, "", code), _OPERATORS.get(clue.kind or OperationKind.OTHER, "."))
+        case Cause.NARROWING:
+            return _has(code, f"{_CAST}|<<|&") or _narrows_by_assignment(run, clue, code, address)
+    return True
+
+
+def _has(code: str, operation: str) -> bool:
+    """Return whether code has the pattern of an operation, or a call in which that may hide."""
+    return re.search(f"{operation}|{_CALL}", code) is not None
+
+
+def _comparison_with(limit: float) -> str:
+    """Return the pattern of a comparison with a number or a name that could have this limit's sign."""
+    if limit < 0:
+        operand = "-|MIN"
+    elif limit:
+        operand = r"(?<![-\w])\d|MAX|\b[a-zA-Z_]"
+    else:
+        operand = "0"
+    return rf"(?<![<>-])[<>]=?\s*\(?\s*\w*?(?:{operand})"
+
+
+def _narrows_by_assignment(run: TracedRun, clue: Clue, code: str, address: int) -> bool:
+    """Return whether code without a cast may still put a wider value into a narrow place."""
     image = run.sites.image
-    sizes = {local.name: 8 * local.type.size for local in reversed(locals_at(image.units, image.debug, place.address))}
+    widths = {local.name: 8 * local.type.size for local in reversed(locals_at(image.units, image.debug, address))}
     copied = re.search(r"(?:=|return)\s*(\w+)\s*;", code)
-    if copied and sizes.get(copied[1], 64) <= finding.view.width:
+    if copied and copied[1] in widths and widths[copied[1]] <= clue.view.width:
         return False
-    targets = assigned_in(code)[-1:] or [RETURNED] * ("return" in code)
-    return any(sizes.get(name, 0) <= finding.view.top for name in targets) or bool(
-        re.search(r"[]*].*=", code) and not targets
-    )
+    if assigned := assigned_in(code):
+        return widths.get(assigned[-1], 0) <= clue.view.top  # a variable of unknown type may be narrow
+    if "return" in code:
+        return widths.get(RETURNED, 0) <= clue.view.top
+    return re.search(r"[]*].*=", code) is not None  # a store through a pointer or to an element

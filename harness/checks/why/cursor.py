@@ -1,125 +1,149 @@
-"""A place in two aligned runs, from which one can look at values and step back to what wrote them."""
+"""A position in two aligned runs, from which one can look at values and step back to what wrote them."""
 
-import math
 from typing import Any, NamedTuple
 
 from harness.checks.why import formulas as f
 from harness.checks.why import meanings
-from harness.checks.why.formulas import Formula, Loaded, Reading, View, Word
-from harness.checks.why.runs import FLAGS, FLOAT_FLAGS, Alignment, Parting
+from harness.checks.why.alignment import Alignment, Parting
+from harness.checks.why.formulas import Formula, Loaded, View, Word
+from harness.checks.why.pairs import Pair, constant_of, movement, read_both, size_of, wraps_around
+from harness.checks.why.runs import FLAGS, FLOAT_FLAGS, Site
 
-Pair = tuple[Any, Any]  # something of the failing run, and the same of the passing one
-
-_UNSIGNED_CONDITIONS, _EQUALITY_CONDITIONS = (2, 3, 8, 9), (0, 1)  # CS, CC, HI and LS; EQ and NE
+# Arm's condition codes, by their numbers.
+_EQUALITY_CONDITIONS = (0, 1)  # EQ and NE
+_UNSIGNED_CONDITIONS = (2, 3, 8, 9)  # CS, CC, HI and LS
 _SIGN_CONDITIONS = (4, 5, 6, 7)  # MI, PL, VS and VC
 
 
 class DecidingOperand(NamedTuple):
-    """The operand that has moved most, of the two that decide a branch."""
+    """Of the two operands that decide a branch, the one that differs most between the runs."""
 
     formula: Formula
-    view: View | None
+    view: View | None  # None for a float
     values: Pair
     limit: float | None  # the other operand, if that is the same in both runs
-    is_signed: bool  # compilers make up the other kinds, which may then wrap on purpose
+    is_signed: bool  # compilers make up unsigned tests and tests for equality, which may then wrap on purpose
+
+
+class _Test(NamedTuple):
+    """What a branch asks of the two numbers that were compared."""
+
+    is_equality: bool
+    is_unsigned: bool
+    is_of_sign: bool = False  # it looks only at the sign or the overflow of their difference
 
 
 class Cursor:
-    """It starts at the ends of the runs."""
+    """A moment of the failing run and the matching moment of the passing run. It starts at their ends."""
 
     def __init__(self, alignment: Alignment) -> None:
-        self.path: list[int] = []  # the failing run's moments on the way
-        self._runs = alignment.runs
-        self._at: Pair = len(self._runs[0]), len(self._runs[1])
-        self._words: Pair = 0, 0  # what the instruction at hand has produced
+        self.alignment = alignment
+        self.failing, self.passing = alignment.runs
+        self.at: Pair = len(self.failing), len(self.passing)
+        self.words: Pair = 0, 0  # what the instruction at the cursor has produced
+        self.path: list[int] = []  # every moment of the failing run that the cursor has moved to
 
-    def comparison(self, parting: Parting) -> DecidingOperand | None:
-        """Move to the comparison that has decided a branch."""
-        failing, passing = self._runs
-        self._move_to(parting.branch)
-        branch = failing.site(parting.branch[0]).instruction
-        if branch.name.startswith("cb"):
-            is_equality = branch.variant in ("", "beq", "bne")
-            is_unsigned = branch.variant.endswith("u")
-            condition = None
-        else:
-            # Inside an IT block, the runs part before the instruction that has the condition.
-            after = [
-                run.site(min(m + 1, len(run) - 1)).instruction for run, m in zip(self._runs, self._at, strict=True)
-            ]
-            deciding = [branch] if branch.is_branch else [i for i in after if i.in_it]
-            if not deciding or (condition := deciding[0].condition) is None:
-                return None
-            is_equality = condition in _EQUALITY_CONDITIONS
-            is_unsigned = condition in _UNSIGNED_CONDITIONS
-            self._at = self._at[0] + 1, self._at[1] + 1
-            for flags in (FLAGS, FLOAT_FLAGS):
-                writers = self._writers(flags)
-                if None in writers or failing.site(writers[0]) is not passing.site(writers[1]):
-                    return None
-                self._move_to(writers)
-                if failing.site(writers[0]).instruction.name != "vmrs":
-                    break
-            if self._has_equal_upper_halves():
-                self._move_to(self._writers(FLAGS))
-                is_unsigned = True
-        site = failing.site(self._at[0])
-        compared = (next(iter(site.results.values())), 0) if site.routine else meanings.compared_by(site.instruction)
-        if compared is None:
-            return None
-        is_float = site.instruction.is_float
-        if not is_float and site.instruction.name == "sub" and condition in _SIGN_CONDITIONS:
-            compared = f.difference(*compared), 0
-        words = [self._values(operand) for operand in compared]
-        view = None if is_float else f.UNSIGNED if is_unsigned else f.SIGNED
-        number = max((0, 1), key=lambda n: size_of(movement(view, words[n])))
-        if is_equality and view and movement(view, words[number]) != least_movement(view, words[number]):
-            view = f.UNSIGNED
-        limits = read_both(view, words[1 - number])
-        limit = limits[0] if limits[0] == limits[1] else None
-        return DecidingOperand(
-            compared[number], view, read_both(view, words[number]), limit, not (is_equality or is_unsigned)
-        )
+    @property
+    def moment(self) -> int:
+        """The position in the failing run."""
+        return int(self.at[0])
 
-    def _has_equal_upper_halves(self) -> bool:
-        """Whether the instruction ends a 64-bit comparison that the lower halves have decided."""
-        instruction = self._runs[0].site(self._at[0]).instruction
-        if instruction.name != "sbc" or None in self._writers(FLAGS):
-            return False
-        return not any(movement(None, self._values(operand)) for operand in meanings.compared_by(instruction) or ())
+    @property
+    def site(self) -> Site:
+        return self.failing.site(self.moment)
 
-    def _values(self, formula: Formula) -> Pair:
-        def on(side: int) -> Any:
-            def leaf(word: Word | Loaded) -> int:
-                held = self._runs[side].register(self._at[side], word.place) if isinstance(word, Word) else None
-                return self._words[side] if held is None else held
-
-            return f.evaluate(formula, leaf)
-
-        return on(0), on(1)
-
-    def _move_to(self, moments: Pair) -> None:
-        self._at = moments
+    def move_to(self, moments: Pair) -> None:
+        self.at = moments
         self.path.append(moments[0])
 
-    def _writers(self, register: int) -> Pair:
-        failing, passing = self._runs
-        return failing.writer(self._at[0], register), passing.writer(self._at[1], register)
+    def writers(self, register: int) -> Pair:
+        """Return the last moment before the cursor that wrote a register, or None, for each run."""
+        return self.failing.writer(self.at[0], register), self.passing.writer(self.at[1], register)
 
+    def are_twins(self, moments: Pair) -> bool:
+        """Return whether both moments exist, and match each other."""
+        return None not in moments and self.alignment.twin(0, moments[0]) == moments[1]
 
-def read_both(view: View | None, words: Pair) -> Pair:
-    return words if view is None else (view.read(int(words[0])), view.read(int(words[1])))
+    def values(self, formula: Formula) -> Pair:
+        """Return what a formula of the instruction at the cursor comes to in each run."""
+        return self._value(formula, 0), self._value(formula, 1)
 
+    def move_to_comparison(self, parting: Parting) -> DecidingOperand | None:
+        """Move to the comparison that made two runs part, and return its deciding operand. None if there is none."""
+        self.move_to(parting.branch)
+        branch = self.site.instruction
+        test: _Test | None
+        if branch.name.startswith("cb"):  # compares and branches in one instruction
+            test = _Test(is_equality=branch.variant in ("", "beq", "bne"), is_unsigned=branch.variant.endswith("u"))
+        else:
+            test = self._move_to_flag_setter()
+        return None if test is None else self._deciding_operand(test)
 
-def movement(view: View | None, words: Pair) -> Any:
-    failing, passing = read_both(view, words)
-    return failing - passing
+    def _value(self, formula: Formula, side: int) -> Any:
+        run = self.alignment.runs[side]
 
+        def leaf(word: Word | Loaded) -> int:
+            # A trace does not hold what a load found, but the instruction that used it has told.
+            held = run.register(self.at[side], word.place) if isinstance(word, Word) else None
+            return self.words[side] if held is None else held
 
-def least_movement(view: View, words: Pair) -> int:
-    """The difference by the shorter way round."""
-    return int(View(0, view.width, Reading.SIGNED).read(movement(view, words)))
+        return f.evaluate(formula, leaf)
 
+    def _move_to_flag_setter(self) -> _Test | None:
+        """Move from an Arm branch to the instruction that set its flags, and return what the branch tests."""
+        condition = self._condition()
+        if condition is None:
+            return None
+        self.at = self.at[0] + 1, self.at[1] + 1  # the last shared instruction may itself have set the flags
+        for flags in (FLAGS, FLOAT_FLAGS):
+            writers = self.writers(flags)
+            if None in writers or self.failing.site(writers[0]) is not self.passing.site(writers[1]):
+                return None
+            self.move_to(writers)
+            if self.site.instruction.name != "vmrs":  # which only copies the FPU's flags
+                break
+        is_unsigned = condition in _UNSIGNED_CONDITIONS
+        if self._has_equal_upper_halves():
+            self.move_to(self.writers(FLAGS))
+            is_unsigned = True
+        return _Test(condition in _EQUALITY_CONDITIONS, is_unsigned, condition in _SIGN_CONDITIONS)
 
-def size_of(difference: float) -> float:
-    return math.inf if difference != difference else abs(difference)
+    def _condition(self) -> int | None:
+        """Return the condition code on which the runs part at the cursor."""
+        if self.site.instruction.is_branch:
+            return self.site.instruction.condition
+        # Inside an IT block, the runs part before the instruction that has the condition.
+        for run, moment in zip(self.alignment.runs, self.at, strict=True):
+            following = run.site(min(moment + 1, len(run) - 1)).instruction
+            if following.in_it:
+                return following.condition
+        return None
+
+    def _has_equal_upper_halves(self) -> bool:
+        """Return whether the instruction ends a 64-bit comparison that the lower halves have decided."""
+        instruction = self.site.instruction
+        if instruction.name != "sbc" or None in self.writers(FLAGS):
+            return False
+        return not any(movement(None, self.values(operand)) for operand in meanings.compared_by(instruction) or ())
+
+    def _deciding_operand(self, test: _Test) -> DecidingOperand | None:
+        site = self.site
+        compared = (site.first_result, 0) if site.routine else meanings.compared_by(site.instruction)
+        if compared is None:
+            return None
+        if site.instruction.name == "sub" and test.is_of_sign:
+            compared = f.difference(*compared), 0
+        words = [self.values(operand) for operand in compared]
+        view = None
+        if not site.instruction.is_float:
+            view = f.UNSIGNED if test.is_unsigned else f.SIGNED
+        number = max((0, 1), key=lambda n: size_of(movement(view, words[n])))
+        if test.is_equality and view and wraps_around(view, words[number]):  # equality has no sign of its own
+            view = f.UNSIGNED
+        return DecidingOperand(
+            formula=compared[number],
+            view=view,
+            values=read_both(view, words[number]),
+            limit=constant_of(read_both(view, words[1 - number])),
+            is_signed=not (test.is_equality or test.is_unsigned),
+        )

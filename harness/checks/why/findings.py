@@ -1,4 +1,4 @@
-"""What can be found in a run that may be the cause of a failure."""
+"""What the search for a cause can end in: a `Clue` that points at an instruction, or `Unclear`."""
 
 import enum
 from dataclasses import dataclass
@@ -7,21 +7,23 @@ from harness.checks.why.formulas import SIGNED, OperationKind, View
 
 
 class Unclear(Exception):
-    """The cause cannot be told. The message says why, to the user."""
+    """The cause cannot be told. The message tells the user why not."""
 
 
 class Cause(enum.Enum):
+    """What happens at an instruction that may have made an output wrong."""
+
     WRAP = enum.auto()  # an exact result leaves the range in which it is read
     NARROWING = enum.auto()  # a cast or a store drops upper bits
     SIGN = enum.auto()  # a negative number is read as unsigned, or a large one as signed
-    NOT_FINITE = enum.auto()
-    SATURATION = enum.auto()
-    CONVERSION = enum.auto()  # of a float that is out of the integer's range
-    BRANCH = enum.auto()  # or a comparison whose result is used as a number
+    NOT_FINITE = enum.auto()  # a float result is infinite or NaN
+    SATURATION = enum.auto()  # a saturating instruction holds a value to its limit
+    CONVERSION = enum.auto()  # a float is out of the range of the integer that it is converted to
+    BRANCH = enum.auto()  # a branch goes another way, or a comparison that is used as a number changes
     CHOICE = enum.auto()  # a branch that the reference has too leads to a wrong value
-    LIMIT = enum.auto()  # a branch beyond which the error grows
-    BITS = enum.auto()  # a bitwise operation
-    LOOKUP = enum.auto()  # a load from another address
+    LIMIT = enum.auto()  # the error grows once a branch goes another way
+    BITS = enum.auto()  # a bitwise operation turns a small difference into a large one
+    LOOKUP = enum.auto()  # a load reads from another address
     ROUNDING = enum.auto()  # low bits are dropped, and what is left moves by one
 
 
@@ -29,17 +31,17 @@ OVERFLOWS = (Cause.WRAP, Cause.NARROWING, Cause.SIGN, Cause.NOT_FINITE)
 
 
 @dataclass(frozen=True)
-class Explanation:
-    """Moments are those of the failing run."""
+class Clue:
+    """A possible cause of a failure, at one moment of the failing run. All its moments are indices in that run."""
 
     cause: Cause
     moment: int
-    value: float  # the exact one
-    passing: float  # the same in the passing run
-    view: View = SIGNED  # the range that it has left
-    is_sure: bool = False
-    weight: float = 0  # by how much the difference between the two runs grows here
-    kind: OperationKind | None = None  # of the operation
+    value: float  # the exact result in the failing run, before any wrap
+    passing: float  # the same result in the passing run
+    view: View = SIGNED  # the range that the value has left
+    is_sure: bool = False  # false makes the message say "probably"
+    weight: float = 0  # the factor by which the difference between the two runs grows here
+    kind: OperationKind | None = None  # of the operation that overflows
     reader: int | None = None  # the moment that takes the value for signed or unsigned
     source: int | None = None  # the moment that computed the value, or that gave the result after a branch
     field: View = SIGNED  # the part of a sum that later code reads

@@ -1,6 +1,7 @@
 """Formulas: what an instruction computes, in exact numbers that never wrap.
 
-The emulator only needs the bits of a result. To tell an overflow takes the number that they should have been.
+The emulator only needs the bits of a result. Telling an overflow also takes the number that they should have been.
+A formula is a tree: its leaves are constants, registers and loads, and its nodes are `Bits` and `Operation`.
 """
 
 import enum
@@ -12,6 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+WORD_MASK = 0xFFFF_FFFF
+
 
 class Reading(enum.Enum):
     """How bits are taken for a number."""
@@ -19,26 +22,32 @@ class Reading(enum.Enum):
     SIGNED = enum.auto()
     UNSIGNED = enum.auto()
     FLOAT = enum.auto()
-    DOUBLE = enum.auto()  # they are the upper word of one
+    DOUBLE = enum.auto()  # the bits are the upper word of a double
 
 
 class View(NamedTuple):
     """Some bits of a word, taken for a number."""
 
-    low: int
-    width: int
+    low: int  # the number of the lowest bit
+    width: int  # in bits
     reading: Reading
 
     @property
     def top(self) -> int:
+        """The number of the first bit above the view."""
         return self.low + self.width
+
+    @property
+    def from_bit_0(self) -> "View":
+        """This view together with all the bits below it."""
+        return View(0, self.top, self.reading)
 
     @property
     def is_float(self) -> bool:
         return self.reading in (Reading.FLOAT, Reading.DOUBLE)
 
     def read(self, word: Any) -> Any:
-        """`word` may be an array."""
+        """Return the number that the view sees in a word, or in each word of an array."""
         bits = word >> self.low & (1 << self.width) - 1
         if self.is_float and isinstance(bits, np.ndarray):
             return (bits << 32).view(np.float64) if self.reading is Reading.DOUBLE else bits.astype("u4").view("f4")
@@ -46,7 +55,10 @@ class View(NamedTuple):
             return struct.unpack("<f", struct.pack("<I", bits))[0]
         if self.reading is Reading.DOUBLE:
             return struct.unpack("<d", struct.pack("<II", 0, bits))[0]
-        return bits - (bits >> self.width - 1 << self.width) if self.reading is Reading.SIGNED else bits
+        if self.reading is Reading.SIGNED:
+            sign = bits >> self.width - 1
+            return bits - (sign << self.width)
+        return bits
 
 
 SIGNED = View(0, 32, Reading.SIGNED)
@@ -56,7 +68,7 @@ DOUBLE = View(0, 32, Reading.DOUBLE)
 
 
 class OperationKind(enum.Enum):
-    """What sort of operation a formula is. In the first four, a word may as well be signed as unsigned."""
+    """What sort of operation a formula is."""
 
     SUM = enum.auto()
     DIFFERENCE = enum.auto()
@@ -66,26 +78,42 @@ class OperationKind(enum.Enum):
     MASK = enum.auto()  # a bitwise and
     QUOTIENT = enum.auto()  # or a shift to the right by a register
     SATURATION = enum.auto()  # of its first argument, to the bounds that follow
-    CONVERSION = enum.auto()  # the same, from a float
+    CONVERSION = enum.auto()  # a saturation from a float to an integer
     COMPARISON = enum.auto()
     FLOAT = enum.auto()  # its result is a float, whose bits the formula does not give
-    OTHER = enum.auto()
+    OTHER = enum.auto()  # the formula tells only what the result depends on
 
 
+# These can overflow, and give the same bits whether their operands are signed or unsigned.
 WRAPPING = (OperationKind.SUM, OperationKind.DIFFERENCE, OperationKind.PRODUCT, OperationKind.SHIFT)
 CLIPPING = (OperationKind.SATURATION, OperationKind.CONVERSION)
+
+# By the part that the names of float instructions and of soft-float routines have in common.
+FLOAT_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "rsub": lambda x, y: y - x,
+    "mul": operator.mul,
+    "nmul": lambda x, y: -x * y,
+    "div": operator.truediv,
+    "neg": operator.neg,
+    "abs": abs,
+    "sqrt": math.sqrt,
+    "maxnm": max,
+    "minnm": min,
+}
 
 
 class Word(NamedTuple):
     """What a register held before the instruction."""
 
-    place: int
+    place: int  # in the register file
 
 
 class Loaded(NamedTuple):
     """What a load found in memory."""
 
-    offset: int  # from the lowest address that the instruction reaches
+    offset: int  # in bytes, from the lowest address that the instruction reaches
     nbytes: int
 
 
@@ -94,11 +122,15 @@ class Carry(NamedTuple):
 
 
 class Bits(NamedTuple):
+    """The number that a view sees in the value of another formula."""
+
     source: "Formula"
     view: View
 
 
 class Operation(NamedTuple):
+    """A function of the values of other formulas."""
+
     kind: OperationKind
     function: Callable[..., Any]
     arguments: tuple["Formula", ...]
@@ -108,7 +140,7 @@ Formula = int | Word | Loaded | Carry | Bits | Operation
 
 
 def evaluate(formula: Formula, leaf: Callable[[Word | Loaded], Any]) -> Any:
-    """`leaf` gives the words that the formula starts from."""
+    """Return the value of a formula. `leaf` gives the words that it starts from."""
     if isinstance(formula, Bits):
         return formula.view.read(evaluate(formula.source, leaf))
     if isinstance(formula, Operation):
@@ -119,15 +151,17 @@ def evaluate(formula: Formula, leaf: Callable[[Word | Loaded], Any]) -> Any:
 
 
 def parts(formula: Formula) -> Iterator[Formula]:
-    """The formula, and all that are inside it."""
+    """Yield the formula, and every formula inside it."""
     yield formula
     if isinstance(formula, Bits):
         yield from parts(formula.source)
-    for argument in formula.arguments if isinstance(formula, Operation) else ():
-        yield from parts(argument)
+    elif isinstance(formula, Operation):
+        for argument in formula.arguments:
+            yield from parts(argument)
 
 
 def apply(operation: Operation, values: list[Any]) -> Any:
+    """Return an operation's result for these arguments. Where Python has none, it is NaN or 0."""
     try:
         return operation.function(*values)
     except (ZeroDivisionError, OverflowError, ValueError):
@@ -150,11 +184,11 @@ def product(first: Formula, second: Formula) -> Operation:
     return Operation(OperationKind.PRODUCT, operator.mul, (first, second))
 
 
-def shifted(value: Formula, amount: Formula) -> Operation:
+def shifted_left(value: Formula, amount: Formula) -> Operation:
     return Operation(OperationKind.SHIFT, operator.lshift, (value, amount))
 
 
-def lowered(value: Formula, amount: Formula) -> Operation:
+def shifted_right(value: Formula, amount: Formula) -> Operation:
     return Operation(OperationKind.QUOTIENT, operator.rshift, (value, amount))
 
 
@@ -166,7 +200,7 @@ def remainder(first: Formula, second: Formula) -> Operation:
     return Operation(OperationKind.OTHER, lambda x, y: x - y * _divide(x, y), (first, second))
 
 
-def either(first: Formula, second: Formula) -> Operation:
+def bitwise_or(first: Formula, second: Formula) -> Operation:
     return Operation(OperationKind.BITWISE, operator.or_, (first, second))
 
 
@@ -179,14 +213,16 @@ def inverted(value: Formula) -> Operation:
 
 
 def clipped(value: Formula, count: int, is_signed: bool, kind: OperationKind = OperationKind.SATURATION) -> Operation:
+    """Return the formula of a value that is held to the range of `count` bits."""
     low = -(1 << count - 1) if is_signed else 0
     return Operation(kind, lambda x, low, high: int(min(max(x, low), high)), (value, low, low + (1 << count) - 1))
 
 
-def pair(low: int, high: int, is_signed: bool) -> Operation:
-    """A 64-bit number in the registers at two places."""
+def register_pair(low: int, high: int, is_signed: bool) -> Operation:
+    """Return the formula of a 64-bit number in the registers at two places."""
     return total(product(bits(Word(high), 0, 32, is_signed), 1 << 32), Bits(Word(low), UNSIGNED))
 
 
 def _divide(dividend: int, divisor: int) -> int:
+    """Divide as C does, rounding towards zero."""
     return abs(dividend) // abs(divisor) * (1 if (dividend < 0) == (divisor < 0) else -1)

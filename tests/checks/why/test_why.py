@@ -10,7 +10,7 @@ from planted.mistakes import BLAMELESS, MISTAKES, SOURCE, Rating, explanation, r
 
 import harness
 from harness import Input, Output
-from harness.checks.why import replay
+from harness.checks.why import tracer
 
 BUILDS = [("gcc", "-O0", "cortex-m0plus"), ("gcc", "-O2", "cortex-m4"), ("clang", "-Os", "hazard3")]
 
@@ -194,7 +194,7 @@ def test_without_debug_information_it_gives_the_function_and_the_address(load):
 
 
 def test_a_row_that_is_too_long_to_trace(mistakes, monkeypatch):
-    monkeypatch.setattr(replay, "MOST_INSTRUCTIONS", 100)
+    monkeypatch.setattr(tracer, "MOST_INSTRUCTIONS", 100)
     assert re.match(r"cannot tell: it runs \d+ instructions, and at most 100", explanation(mistakes, "dense_wide"))
 
 
