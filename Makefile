@@ -1,10 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint benchmarks
+# The tests start hundreds of Python processes, and each would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 
-demo: .venv/installed
+.PHONY: demo quick test lint benchmarks
+
+demo: .venv/demo-installed
 	$(BIN)/pytest fixtures/sprayer -rP --no-header
+
+quick: .venv/installed
+	$(BIN)/pytest -n auto --dist worksteal -ra -m quick
 
 test: .venv/installed
 	$(BIN)/pytest -n auto --dist worksteal -ra
@@ -23,8 +29,12 @@ benchmarks: .venv/installed
 	$(BIN)/python benchmarks/search.py
 	$(BIN)/python benchmarks/serial_line.py
 
-.venv/installed: pyproject.toml
+.venv/installed: .venv/demo-installed
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+.venv/demo-installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "needs Python 3.11 or later: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --editable '.[build]'
 	touch $@

@@ -32,6 +32,13 @@ class CheckFailed(AssertionError):
     input: Any = None  # shrunk; a tuple if the model has several inputs
     case: Any = None  # the same as one batch per Input
     saved_as: str | None = None  # the check under which pytest is to save it, if it fails a test
+    # What the message says below its first line, as (label, text). An empty label continues the entry above it.
+    entries: Sequence[tuple[str, str]] = ()
+
+    @property
+    def headline(self) -> str:
+        """The first line of the message, which says what failed."""
+        return str(self).partition("\n")[0]
 
 
 class CheckFaulted(CheckFailed, Fault):
