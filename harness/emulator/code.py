@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
@@ -103,9 +104,13 @@ class Code:
 
     def set_breakpoints(self, addresses: Collection[int]) -> list[KnownBlock]:
         """Stop before these instructions, and no others. It gives the known blocks that this changes."""
-        changed = self.breakpoints.symmetric_difference(addresses)
+        changed = sorted(self.breakpoints.symmetric_difference(addresses))
         self.breakpoints = frozenset(addresses)
-        blocks = [b for b in self.blocks.values() if any(b.address <= address < b.record.end for address in changed)]
+        blocks = [
+            block
+            for block in self.blocks.values()
+            if block.instructions and bisect_left(changed, block.address) != bisect_left(changed, block.record.end)
+        ]
         for block in blocks:
             block.steps[:] = self._steps_of(block)
         return blocks

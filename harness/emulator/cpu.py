@@ -81,6 +81,7 @@ class Cpu:
         self._unicorn = UnicornEngine(
             core, machine, self.memory.arena, _guarded(weakref.proxy(self), device), has_divider
         )
+        self.devices = self._unicorn.devices
         if core.may_wait:
             self._set_wait_states(core)
         if self.code.prices.guesses:

@@ -140,9 +140,8 @@ def _writable(core: Core, word: int) -> int:
     """The bits that an MSR changes."""
     number = word & 0xFF
     if number == special.CONTROL:
-        return r.SPSEL | r.NPRIV * (core.cpu != "cortex-m0") | r.FPCA * bool(core.fpu)
+        return r.SPSEL | r.NPRIV * (not core.is_minimal) | r.FPCA * bool(core.fpu)
     if number >= 4:
         return _WRITABLE.get(number, 0)
     flags = 0xF000_0000 | r.Q * (not core.is_baseline)
-    has_ge = not core.is_baseline and core.cpu != "cortex-m3"
-    return flags * (word >> 11 & 1) | 0xF_0000 * (word >> 10 & has_ge)
+    return flags * (word >> 11 & 1) | 0xF_0000 * (word >> 10 & core.has_dsp)

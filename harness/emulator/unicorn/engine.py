@@ -13,7 +13,7 @@ from harness.calling.values import Array
 from harness.emulator import registers as r
 from harness.emulator.machine import Machine
 from harness.emulator.pages import PAGE
-from harness.emulator.unicorn import divider, hooks
+from harness.emulator.unicorn import devices, hooks
 from harness.emulator.unicorn.windows import commit_translation_buffer
 from harness.errors import HarnessError
 from harness.isa.cores import Core
@@ -45,14 +45,11 @@ class UnicornEngine:
         self._read = _CALLBACK(lambda _, offset, size, __: reach(offset, size, None))
         self._write = _CALLBACK(lambda _, offset, size, value: reach(offset, size, value))
         read, write = (ctypes.cast(callback, ctypes.c_void_p).value for callback in (self._read, self._write))
-        self._onward = divider.Onward(data, read, write)
-        if has_divider:
-            read, write = divider.on_read.address, divider.on_write.address
-        _check(
-            uclib.uc_mmio_map(
-                uc._uch, hooks.DEVICES, PAGE, read, address_of(self._onward), write, address_of(self._onward)
-            )
-        )
+        self.devices = devices.Devices(data, read, write, has_divider)
+        shared = address_of(self.devices)
+        on_read = devices.on_read.address
+        on_write = devices.on_write.address
+        _check(uclib.uc_mmio_map(uc._uch, hooks.DEVICES, PAGE, on_read, shared, on_write, shared))
         for kind, hook in ((unicorn.UC_HOOK_TLB_FILL, hooks.on_page), (unicorn.UC_HOOK_CODE, hooks.on_instruction)):
             # The binding's own hook_add takes only Python functions.
             _check(uclib.uc_hook_add(uc._uch, ctypes.byref(ctypes.c_size_t()), kind, hook.address, data, 1, 0))
