@@ -7,7 +7,7 @@ TRAITS = Traits(
     folder="avr",
     interrupt_mask="SREG's I bit",
     arguments=numbered("r", *range(18, 26)),
-    # A name stands twice where the agent keeps two bytes for it.
+    # The agent keeps two bytes each for r1, the stack pointer and the mask, so those names stand twice.
     preserved=(*numbered("r", *range(2, 18), 28, 29, 1, 1), "sp", "sp", "mask", "mask"),
     first_argument="r22",
     first_result="r24",

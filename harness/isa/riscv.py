@@ -1,8 +1,9 @@
-"""RV32IMAC: its registers and its decoder.
+"""RV32IMAC: its decoder, what each core refuses, and its registers and conventions.
 
 Instructions are decoded from their bits, as Capstone hides operands behind aliases. Capstone supplies only the text.
 
-Source: the RISC-V Instruction Set Manual, volume I. Unicorn's own decoder (QEMU's) must agree on what is legal.
+Source: the RISC-V Instruction Set Manual, volume I, whose names for the fields of an encoding are kept. Unicorn's own
+decoder (QEMU's) must agree on what is legal.
 """
 
 from collections.abc import Iterator
@@ -13,40 +14,47 @@ from typing import NamedTuple
 import capstone
 
 from harness.isa.cores import Core
-from harness.isa.instruction import Access, Instruction
-from harness.isa.instruction_set import CodeReader, InstructionSet
-from harness.isa.riscv_extensions import NAMES, decode_extension
-from harness.isa.riscv_extensions import RA as RA
-from harness.isa.riscv_extensions import SP as SP
-from harness.isa.riscv_extensions import X0 as X0
+from harness.isa.instruction import X0, Access, Instruction
+from harness.isa.instruction_set import CodeReader, InstructionSet, place
+from harness.isa.riscv_extensions import decode_extension
+from harness.isa.riscv_registers import A0, A1, NAMES, RA
+from harness.isa.riscv_registers import SP as SP
 from harness.isa.thumb import THUMB
 from harness.isa.traits import Traits, numbered
 
-MULTIPLY = ("mul", "mulh", "mulhsu", "mulhu", "div", "divu", "rem", "remu")
 ATOMIC = ("amo", "lr", "sc")
 SYSTEM = ("csr", "ecall", "ebreak", "mret", "wfi")
 
+# These four go by the field funct3.
 _ARITHMETIC = ("add", "lsl", "slt", "sltu", "xor", "lsr", "or", "and")
+_MULTIPLY = ("mul", "mulh", "mulhsu", "mulhu", "div", "divu", "rem", "remu")
 _COMPARISONS = {0: "beq", 1: "bne", 4: "blt", 5: "bge", 6: "bltu", 7: "bgeu"}
 _LOADS = {0: "lb", 1: "lh", 2: "lw", 4: "lbu", 5: "lhu"}
-_ATOMICS = {0: "add", 1: "swap", 4: "xor", 8: "or", 12: "and", 16: "min", 20: "max", 24: "minu", 28: "maxu"}
-_WHOLE_WORDS = {0x73: "ecall", 0x10_0073: "ebreak", 0x3020_0073: "mret", 0x1050_0073: "wfi"}
+# These two go by funct5.
+_ATOMIC_OPERATIONS = {0: "add", 1: "swap", 4: "xor", 8: "or", 12: "and", 16: "min", 20: "max", 24: "minu", 28: "maxu"}
+_RESERVING = {2: "lr", 3: "sc"}
+
+_WITHOUT_OPERANDS = {0x73: "ecall", 0x10_0073: "ebreak", 0x3020_0073: "mret", 0x1050_0073: "wfi"}  # by encoding
 _UNIMP = 0xC000_1073  # a write to a read-only CSR, which assemblers use as the illegal instruction
+_NAMES_WITH_RESULT = {"b": "bl", "bx": "blx", "auipc": "mov"}  # for those that write a register other than x0
+_SKIP = -1  # see `_gather`
 
 
 class _Fields(NamedTuple):
+    """What an encoding says, wherever it lies. Registers are numbered from 0, as in the encoding."""
+
     name: str
     rd: int = 0
-    sources: tuple[int, ...] = ()  # a load's or a store's base comes first
+    sources: tuple[int, ...] = ()  # the base of a load or a store comes first
     immediate: int | None = None
-    nbytes: int = 0
+    nbytes: int = 0  # of its access to memory, if it has one
     variant: str = ""
 
 
 def decode(read: CodeReader, address: int) -> Iterator[Instruction]:
-    """The instructions from an address on, up to the first unknown encoding.
+    """Yield the instructions from an address on, up to the first unknown encoding.
 
-    A sum of constants, as from `lui` and `addi`, is given as one `mov`.
+    An `addi` to a register that holds a known constant, as after `lui`, is given as a `mov` of the sum.
     """
     constants = {X0: 0}
     while (found := _decode_one(read(address, 4), address)) is not None:
@@ -62,32 +70,43 @@ def decode(read: CodeReader, address: int) -> Iterator[Instruction]:
         address = found.end
 
 
+def refusal(core: Core, instruction: Instruction) -> str | None:
+    """Return why the core would trap on the instruction, or None if it has it."""
+    if instruction.extension and not core.has_z_extensions:
+        return f"it needs the {instruction.extension.capitalize()} extension"
+    needs = {"c": instruction.size == 2, "m": instruction.name in _MULTIPLY, "a": instruction.name in ATOMIC}
+    for letter, is_needed in needs.items():
+        if is_needed and letter not in core.extensions:
+            return f"it needs the {letter.upper()} extension"
+    return None
+
+
 @lru_cache(maxsize=1 << 16)
 def _decode_one(code: bytes, address: int) -> Instruction | None:
     size = 4 if code and code[0] & 3 == 3 else 2
-    word = int.from_bytes(code[:size], "little")
     if len(code) < size:
         return None
-    if (fields := _wide(word) if size == 4 else _compressed(word)) is None:
+    word = int.from_bytes(code[:size], "little")
+    fields = _wide(word) if size == 4 else _compressed(word)
+    if fields is None:
         return decode_extension(word, size, address)
-    decoder = capstone.Cs(capstone.CS_ARCH_RISCV, capstone.CS_MODE_RISCV32 | capstone.CS_MODE_RISCVC)
-    text = next((f"{m} {o}".strip() for _, _, m, o in decoder.disasm_lite(code[:size], address)), fields.name)
 
-    name, immediate, access = fields.name, fields.immediate, None
-    results = (X0 + fields.rd,) * bool(fields.rd)
+    name = fields.name
+    results = (X0 + fields.rd,) if fields.rd else ()
     sources = tuple(X0 + number for number in fields.sources)
-    if name in ("b", "cb", "auipc"):
+    immediate = fields.immediate
+    access = None
+    if name in ("b", "cb", "auipc"):  # their constant counts from their own address
         immediate = _signed(address + (immediate or 0), 32)
     if fields.nbytes:
-        access = Access(name not in ("str", "sc", "amo"), sources[0], None, 0, immediate or 0, fields.nbytes, True, 0)
+        access = Access(name not in ("str", "sc", "amo"), base=sources[0], nbytes=fields.nbytes, offset=immediate or 0)
         sources = sources[1:]
         immediate = None
-    name = {"b": "bl", "bx": "blx", "auipc": "mov"}.get(name, name) if results else name
     return Instruction(
         address,
         size,
-        name,
-        text,
+        _NAMES_WITH_RESULT.get(name, name) if results else name,
+        _disassemble(code[:size], address) or name,
         word,
         fields.variant,
         results=results,
@@ -97,96 +116,127 @@ def _decode_one(code: bytes, address: int) -> Instruction | None:
     )
 
 
-def refusal(core: Core, instruction: Instruction) -> str | None:
-    name = instruction.name
-    if instruction.extension and not core.has_z_extensions:
-        return f"it needs the {instruction.extension.capitalize()} extension"
-    needed = "c" * (instruction.size == 2) + "m" * (name in MULTIPLY) + "a" * (name in ATOMIC)
-    return next(
-        (f"it needs the {letter.upper()} extension" for letter in needed if letter not in core.extensions), None
-    )
+def _disassemble(code: bytes, address: int) -> str | None:
+    decoder = capstone.Cs(capstone.CS_ARCH_RISCV, capstone.CS_MODE_RISCV32 | capstone.CS_MODE_RISCVC)
+    for _, _, mnemonic, operands in decoder.disasm_lite(code, address):
+        return f"{mnemonic} {operands}".strip()
+    return None
 
 
 def _signed(value: int, bits: int) -> int:
-    return (value + (1 << bits - 1)) % (1 << bits) - (1 << bits - 1)
+    """Return the lowest `bits` bits of a value, read as two's complement."""
+    half = 1 << (bits - 1)
+    return (value + half) % (2 * half) - half
 
 
-def _gather(word: int, top: int, *places: int) -> int:
-    """An immediate whose bits lie in `word` from bit `top` down, each with its place in the value. -1 skips one."""
-    return sum((word >> top - n & 1) << place for n, place in enumerate(places) if place >= 0)
+def _gather(word: int, top: int, *positions: int) -> int:
+    """Return a constant whose bits are scattered in an encoding.
+
+    The bits of `word` from bit `top` down go to `positions` in the constant, and `_SKIP` leaves one out.
+    """
+    return sum((word >> (top - n) & 1) << position for n, position in enumerate(positions) if position != _SKIP)
 
 
 def _wide(word: int) -> _Fields | None:
-    rd, kind, rs1, rs2, high = word >> 7 & 31, word >> 12 & 7, word >> 15 & 31, word >> 20 & 31, word >> 25
+    """Decode a 32-bit instruction of RV32IMA, Zicsr or Zifencei."""
+    rd = word >> 7 & 31
+    funct3 = word >> 12 & 7
+    rs1 = word >> 15 & 31
+    rs2 = word >> 20 & 31
+    funct7 = word >> 25
+    funct5 = word >> 27
     immediate = _signed(word >> 20, 12)
-    match word & 127:
-        case 0x37 | 0x17:
-            return _Fields("mov" if word & 0x20 else "auipc", rd, (), _signed(word & -4096, 32))
-        case 0x6F:
-            return _Fields("b", rd, (), _signed(_gather(word, 31, 20, *range(10, 0, -1), 11) | word & 0xF_F000, 21))
-        case 0x67 if kind == 0:
+    match word & 0x7F:
+        case 0x37:  # LUI
+            return _Fields("mov", rd, (), _signed(word & ~0xFFF, 32))
+        case 0x17:  # AUIPC
+            return _Fields("auipc", rd, (), _signed(word & ~0xFFF, 32))
+        case 0x6F:  # JAL
+            offset = _gather(word, 31, 20, *range(10, 0, -1), 11) | (word & 0xF_F000)
+            return _Fields("b", rd, (), _signed(offset, 21))
+        case 0x67 if funct3 == 0:  # JALR
             return _Fields("bx", rd, (rs1,), immediate)
-        case 0x63 if kind in _COMPARISONS:
+        case 0x63 if funct3 in _COMPARISONS:  # BRANCH
             offset = _gather(word, 31, 12, 10, 9, 8, 7, 6, 5) | _gather(word, 11, 4, 3, 2, 1, 11)
-            return _Fields("cb", 0, (rs1, rs2), _signed(offset, 13), variant=_COMPARISONS[kind])
-        case 0x03 if kind in _LOADS:
-            return _Fields("ldr", rd, (rs1,), immediate, 1 << kind % 4, _LOADS[kind])
-        case 0x23 if kind < 3:
-            return _Fields("str", 0, (rs1, rs2), immediate & -32 | rd, 1 << kind)
-        case 0x13 if kind not in (1, 5) or high == 0:
-            return _Fields(_ARITHMETIC[kind], rd, (rs1,), immediate)
-        case 0x13 if kind == 5 and high == 32:
+            return _Fields("cb", 0, (rs1, rs2), _signed(offset, 13), variant=_COMPARISONS[funct3])
+        case 0x03 if funct3 in _LOADS:  # LOAD
+            return _Fields("ldr", rd, (rs1,), immediate, nbytes=1 << (funct3 & 3), variant=_LOADS[funct3])
+        case 0x23 if funct3 < 3:  # STORE, which has the low bits of its offset in the place of rd
+            return _Fields("str", 0, (rs1, rs2), (immediate & ~31) | rd, nbytes=1 << funct3)
+        case 0x13 if funct3 not in (1, 5) or funct7 == 0:  # OP-IMM
+            return _Fields(_ARITHMETIC[funct3], rd, (rs1,), immediate)
+        case 0x13 if funct3 == 5 and funct7 == 32:  # SRAI
             return _Fields("asr", rd, (rs1,), rs2)
-        case 0x33 if high < 2:
-            return _Fields((MULTIPLY if high else _ARITHMETIC)[kind], rd, (rs1, rs2))
-        case 0x33 if high == 32 and kind in (0, 5):
-            return _Fields("asr" if kind else "sub", rd, (rs1, rs2))
-        case 0x0F if kind < 2:
-            return _Fields("fence.i" if kind else "fence")
-        case 0x2F if kind == 2 and (high >> 2 < 4 or high >> 2 & 3 == 0):
-            return _Fields({2: "lr", 3: "sc"}.get(high >> 2, "amo"), rd, (rs1, rs2), 0, 4, _ATOMICS.get(high >> 2, ""))
-        case 0x73 if word in _WHOLE_WORDS:
-            return _Fields(_WHOLE_WORDS[word])
-        case 0x73 if kind % 4 and word != _UNIMP:
+        case 0x33 if funct7 == 0:  # OP
+            return _Fields(_ARITHMETIC[funct3], rd, (rs1, rs2))
+        case 0x33 if funct7 == 1:  # the M extension
+            return _Fields(_MULTIPLY[funct3], rd, (rs1, rs2))
+        case 0x33 if funct7 == 32 and funct3 in (0, 5):  # SUB and SRA
+            return _Fields("asr" if funct3 else "sub", rd, (rs1, rs2))
+        case 0x0F if funct3 < 2:  # MISC-MEM
+            return _Fields("fence.i" if funct3 else "fence")
+        case 0x2F if funct3 == 2 and funct5 in _RESERVING:  # LR and SC
+            return _Fields(_RESERVING[funct5], rd, (rs1, rs2), nbytes=4)
+        case 0x2F if funct3 == 2 and funct5 in _ATOMIC_OPERATIONS:  # AMO
+            return _Fields("amo", rd, (rs1, rs2), nbytes=4, variant=_ATOMIC_OPERATIONS[funct5])
+        case 0x73 if word in _WITHOUT_OPERANDS:  # SYSTEM
+            return _Fields(_WITHOUT_OPERANDS[word])
+        case 0x73 if funct3 & 3 and word != _UNIMP:  # Zicsr
             return _Fields("csr", rd, (rs1,))  # Hazard3 waits for that register even where the field is a constant
     return None
 
 
 def _compressed(word: int) -> _Fields | None:
-    rd, rs2, high, low = word >> 7 & 31, word >> 2 & 31, 8 + (word >> 7 & 7), 8 + (word >> 2 & 7)
-    flag = word >> 12 & 1
-    small = _signed(flag << 5 | rs2, 6)
-    match word & 3, word >> 13:
-        case 0, 0 if word >> 5:
-            return _Fields("add", low, (2,), _gather(word, 12, 5, 4, 9, 8, 7, 6, 2, 3))
-        case 0, (2 | 6) as kind:
-            offset = _gather(word, 12, 5, 4, 3, -1, -1, -1, 2, 6)
-            return _Fields("ldr", low, (high,), offset, 4) if kind == 2 else _Fields("str", 0, (high, low), offset, 4)
-        case 1, (0 | 2) as kind:
-            return _Fields("add", rd, (0 if kind else rd,), small)
-        case 1, (1 | 5) as kind:
-            return _Fields("b", int(kind == 1), (), _signed(_gather(word, 12, 11, 4, 9, 8, 10, 6, 7, 3, 2, 1, 5), 12))
-        case 1, 3 if small and rd == 2:
-            return _Fields("add", 2, (2,), _signed(flag << 9 | _gather(word, 6, 4, 6, 8, 7, 5), 10))
-        case 1, 3 if small:
-            return _Fields("mov", rd, (), small << 12)
-        case 1, 4 if rd >> 3 == 2 or (rd >> 3 < 2 and not flag):
-            return _Fields(("lsr", "asr", "and")[rd >> 3], high, (high,), small)
-        case 1, 4 if not flag:
-            return _Fields(("sub", "xor", "or", "and")[rs2 >> 3], high, (high, low))
-        case 1, 6 | 7:
-            offset = _signed(_gather(word, 12, 8, 4, 3, -1, -1, -1, 7, 6, 2, 1, 5), 9)
-            return _Fields("cb", 0, (high, 0), offset, variant=_COMPARISONS[word >> 13 & 1])
-        case 2, 0 if not flag:
-            return _Fields("lsl", rd, (rd,), small)
-        case 2, 2 if rd:
-            return _Fields("ldr", rd, (2,), flag << 5 | _gather(word, 6, 4, 3, 2, 7, 6), 4)
-        case 2, 4 if rs2:
-            return _Fields("add", rd, (rd, rs2)) if flag else _Fields("mov", rd, (rs2,))
-        case 2, 4 if rd or flag:
-            return _Fields("bx", flag, (rd,)) if rd else _Fields("ebreak")
-        case 2, 6:
-            return _Fields("str", 0, (2, rs2), _gather(word, 12, 5, 4, 3, 2, 7, 6), 4)
+    """Decode a 16-bit instruction of the C extension, as the 32-bit one that it stands for."""
+    rd = word >> 7 & 31
+    rs2 = word >> 2 & 31
+    # Fields of three bits name x8 to x15.
+    upper = 8 + (rd & 7)
+    lower = 8 + (rs2 & 7)
+    bit12 = word >> 12 & 1
+    funct2 = word >> 10 & 3
+    immediate = _signed(bit12 << 5 | rs2, 6)
+    sp = place(SP)
+    quadrant = word & 3
+    funct3 = word >> 13
+    match quadrant, funct3:
+        case 0, 0 if word >> 5:  # C.ADDI4SPN
+            return _Fields("add", lower, (sp,), _gather(word, 12, 5, 4, 9, 8, 7, 6, 2, 3))
+        case 0, 2 | 6:  # C.LW and C.SW
+            offset = _gather(word, 12, 5, 4, 3, _SKIP, _SKIP, _SKIP, 2, 6)
+            if funct3 == 2:
+                return _Fields("ldr", lower, (upper,), offset, nbytes=4)
+            return _Fields("str", 0, (upper, lower), offset, nbytes=4)
+        case 1, 0:  # C.ADDI
+            return _Fields("add", rd, (rd,), immediate)
+        case 1, 2:  # C.LI
+            return _Fields("add", rd, (0,), immediate)
+        case 1, 1 | 5:  # C.JAL and C.J
+            offset = _gather(word, 12, 11, 4, 9, 8, 10, 6, 7, 3, 2, 1, 5)
+            return _Fields("b", place(RA) if funct3 == 1 else 0, (), _signed(offset, 12))
+        case 1, 3 if immediate and rd == sp:  # C.ADDI16SP
+            return _Fields("add", sp, (sp,), _signed(bit12 << 9 | _gather(word, 6, 4, 6, 8, 7, 5), 10))
+        case 1, 3 if immediate:  # C.LUI
+            return _Fields("mov", rd, (), immediate << 12)
+        case 1, 4 if funct2 == 2 or (funct2 < 2 and not bit12):  # C.SRLI, C.SRAI and C.ANDI
+            return _Fields(("lsr", "asr", "and")[funct2], upper, (upper,), immediate)
+        case 1, 4 if not bit12:  # C.SUB, C.XOR, C.OR and C.AND
+            return _Fields(("sub", "xor", "or", "and")[rs2 >> 3], upper, (upper, lower))
+        case 1, 6 | 7:  # C.BEQZ and C.BNEZ
+            offset = _gather(word, 12, 8, 4, 3, _SKIP, _SKIP, _SKIP, 7, 6, 2, 1, 5)
+            return _Fields("cb", 0, (upper, 0), _signed(offset, 9), variant=_COMPARISONS[funct3 & 1])
+        case 2, 0 if not bit12:  # C.SLLI
+            return _Fields("lsl", rd, (rd,), immediate)
+        case 2, 2 if rd:  # C.LWSP
+            return _Fields("ldr", rd, (sp,), bit12 << 5 | _gather(word, 6, 4, 3, 2, 7, 6), nbytes=4)
+        case 2, 4 if rs2:  # C.ADD and C.MV
+            return _Fields("add", rd, (rd, rs2)) if bit12 else _Fields("mov", rd, (rs2,))
+        case 2, 4 if rd:  # C.JALR and C.JR
+            return _Fields("bx", place(RA) if bit12 else 0, (rd,))
+        case 2, 4 if bit12:  # C.EBREAK
+            return _Fields("ebreak")
+        case 2, 6:  # C.SWSP
+            return _Fields("str", 0, (sp, rs2), _gather(word, 12, 5, 4, 3, 2, 7, 6), nbytes=4)
     return None
 
 
@@ -205,22 +255,22 @@ TRAITS = Traits(
 )
 
 RV32 = InstructionSet(
-    traits=TRAITS,
-    wait_bytes=4,
-    start_pointers={"gp": "__global_pointer$", "tp": "__tls_base"},  # the second as picolibc names it
     name="rv32",
+    traits=TRAITS,
     decode=decode,
     refusal=refusal,
     ending=frozenset({*SYSTEM, "fence.i"}),
     unknown="illegal",
     no_operation=b"\x01\x00",
+    wait_bytes=4,
+    start_pointers={"gp": "__global_pointer$", "tp": "__tls_base"},  # the second as picolibc names it
     registers={name: number for number, name in enumerate(NAMES)},
     core_registers=32,
-    sp=SP - X0,
-    link=RA - X0,
-    arguments=(10, 11),
-    callee_saved=tuple(f"s{n}" for n in range(12)),
-    scratch=tuple(name for name in NAMES if name[0] in "at" and name != "tp"),
+    sp=place(SP),
+    link=place(RA),
+    arguments=(place(A0), place(A1)),
+    callee_saved=numbered("s", *range(12)),
+    scratch=(*numbered("t", 0, 1, 2), *numbered("a", *range(8)), *numbered("t", 3, 4, 5, 6)),
     stack_alignment=16,
     # RISC-V fixes no addresses. Many chips follow Arm's; the rest are those of SiFive, QEMU, Espressif and Nuclei.
     devices=(

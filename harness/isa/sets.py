@@ -13,5 +13,7 @@ def instruction_set_of(core: Core) -> InstructionSet:
 
 
 def traits_of(core: str) -> Traits:
-    """The traits of a core's name. AVR's cores are named as avr-gcc's `-mmcu` names them, and are not in `CORES`."""
-    return avr.TRAITS if core.startswith("atmega") else instruction_set_of(core_named(core)).traits
+    """Return the traits of the core with this name. An AVR is named as by avr-gcc's `-mmcu`, and is not in `CORES`."""
+    if core.startswith("atmega"):
+        return avr.TRAITS
+    return instruction_set_of(core_named(core)).traits

@@ -1,4 +1,4 @@
-"""Cortex-M7, which starts up to two instructions a cycle, in order, and predicts its branches.
+"""The cycle model of Cortex-M7, which starts up to two instructions a cycle, in order, and predicts its branches.
 
 Sources, by the tags used below:
 jnk0le  Measurements on an STM32H743, in `pipeline cycle test/doc/cortex_m7.md` of jnk0le/random.
@@ -11,24 +11,26 @@ stages below, counted from the cycle in which it starts, and its result can be r
 import enum
 import re
 from collections import defaultdict
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from harness.isa.instruction import S0, Access, Instruction
-from harness.isa.thumb import DSP, FLOAT_ACCUMULATE, SYSTEM, has_shifted_constant, split_addends
+from harness.isa.thumb_groups import DSP, FLOAT_ACCUMULATE, SYSTEM, has_shifted_constant, split_addends
 from harness.timing import predictor
-from harness.timing.model import Cost, OperandCost, Timing
+from harness.timing.model import Cost, OperandCost, StraightCode, Timing
 
 _EARLY = 0  # addresses, the first shifter and the first adder
 _LATE = 1  # the main ALU, and the multiplier's inputs
 _ADDEND = 2  # what a multiply accumulates into
 _STORED = 3  # a store takes any result of its own cycle
 
-_FLAGS, _FLOAT_FLAGS = -1, -2  # tracked as two more registers
+# The flags of APSR and of FPSCR are tracked as two more registers.
+_FLAGS = -1
+_FLOAT_FLAGS = -2
 
+# These four are in cycles.
 _MISPREDICTED = 8  # jnk0le
-_MISPREDICTED_EARLY = 6  # where the outcome is known ahead
-_FLAGS_KNOWN_AHEAD = 3  # cycles
+_MISPREDICTED_EARLY = 6  # where the branch's outcome is known ahead
+_FLAGS_KNOWN_AHEAD = 3  # how long before a branch its flags must be set for that
 _UNALIGNED = 3  # jnk0le. A store pays it only once the store buffer is full, which is taken to be always.
 
 _MULTIPLY = re.compile(r"mul|ml[as]|[su]m(ull|lal)|umaal|sm(ul|la|ua|us|ls|m).*")
@@ -43,6 +45,8 @@ _SINGLE_CYCLES = {"vdiv": 16, "vsqrt": 14}
 _DOUBLE_CYCLES = {"vdiv": 30, "vsqrt": 30, "vmul": 5, "vnmul": 5, "vadd": 2, "vsub": 2}
 _DOUBLE_ACCUMULATE_CYCLES = 7
 _FLOAT_LATENCY = 3
+_FUSED_LATENCY = 5  # of VFMA and its like
+_CHAINED_LATENCY = 6  # of VMLA and its like
 
 
 class _Unit(enum.Flag):
@@ -62,24 +66,25 @@ class _Use(NamedTuple):
     """How an instruction goes through the pipeline."""
 
     reads: list[tuple[int, int]]  # each register, and the stage that needs it
-    result_stage: int
+    result_stage: int  # the first in which another instruction can read its result
     units: _Unit = _Unit.NONE
     cycles: int = 1  # before the next pair can start
-    older_only: bool = False
+    older_only: bool = False  # it cannot be the younger of a pair
     needs_loads_early: bool = False  # it cannot take a word that was loaded in the cycle before
 
 
 class CortexM7(Timing):
+    """The Cortex-M7, with its code and data in tightly coupled memory."""
+
     version = 1
-    error = 0.09
+    error = 0.09  # on the five DSP kernels of docs/cycles.md; a test that needs more must give its own margin
     guesses = True
     queue_bytes = 16  # assumed: two of its 64-bit fetches
 
-    def costs(self, before: Sequence[Instruction], block: Sequence[Instruction], taken: bool) -> tuple[int, list[Cost]]:
-        """A branch that was predicted right adds nothing, but its target starts a new pair."""
+    def costs(self, before: StraightCode, block: StraightCode, taken: bool) -> tuple[int, list[Cost]]:
         pipeline = _Pipeline()
         pipeline.run(before)
-        if taken:
+        if taken:  # a branch that was predicted right adds nothing, but its target starts a new pair
             pipeline.end_pair()
         return 0, pipeline.run(block)
 
@@ -87,23 +92,41 @@ class CortexM7(Timing):
         return {"udiv": OperandCost.M7_UDIV, "sdiv": OperandCost.M7_SDIV}.get(instruction.name)
 
     def unaligned_cycles(self, access: Access) -> tuple[int, int, int]:
-        """Memory is a word wide in each bank, so only an access that reaches into the next word takes two."""
+        # Memory is a word wide in each bank, so only an access that reaches into the next word takes two transfers.
         return (_UNALIGNED, _UNALIGNED, _UNALIGNED) if access.nbytes == 4 else (0, 0, _UNALIGNED)
 
-    def guess(self, before: Sequence[Instruction], block: Sequence[Instruction], taken: bool) -> predictor.Guess | None:
-        if not before or not (branch := before[-1]).is_branch:
+    def guess(self, before: StraightCode, block: StraightCode, taken: bool) -> predictor.Guess | None:
+        if not before or not before[-1].is_branch:
             return None
+        branch = before[-1]
         if branch.target is None and taken:
             target = block[0].address if block else 0
             return predictor.by_target(branch, target, _MISPREDICTED if branch.access else _MISPREDICTED_EARLY)
         pipeline = _Pipeline()
         pipeline.run(before)
-        is_known = pipeline.flags_age() >= _FLAGS_KNOWN_AHEAD or branch.condition is None
-        is_known = is_known and not branch.name.startswith("cb")
-        return predictor.by_direction(branch, taken, _MISPREDICTED_EARLY if is_known else _MISPREDICTED)
+        has_its_flags = branch.condition is None or pipeline.flags_age() >= _FLAGS_KNOWN_AHEAD
+        is_known_ahead = has_its_flags and not branch.name.startswith("cb")
+        return predictor.by_direction(branch, taken, _MISPREDICTED_EARLY if is_known_ahead else _MISPREDICTED)
+
+
+def divide_cycles(signed: bool, dividend: int, divisor: int) -> int:
+    """Return all the cycles of a divide, given its two operands as unsigned words.
+
+    They are assumed to be three, and one more for every two bits that the quotient can have.
+    """
+    if signed:
+        dividend = min(dividend, 2**32 - dividend)
+        divisor = min(divisor, 2**32 - divisor)
+    cycles = 3
+    while 0 < divisor <= dividend:
+        divisor <<= 2
+        cycles += 1
+    return cycles
 
 
 class _Pipeline:
+    """Pairs instructions, and keeps track of when each register is ready. Times are cycles since the first started."""
+
     def __init__(self) -> None:
         self._now = 0  # the first cycle in which a new pair can start
         self._ready: dict[int, int] = defaultdict(lambda: -_FLAGS_KNOWN_AHEAD)  # when each register can be read
@@ -112,15 +135,17 @@ class _Pipeline:
         self._adder_free = 0  # a float multiply-accumulate uses the FPU's adder some cycles after it starts
         self._older: tuple[Instruction, _Use] | None = None  # the last instruction, while a younger can join it
 
-    def run(self, block: Sequence[Instruction]) -> list[Cost]:
+    def run(self, block: StraightCode) -> list[Cost]:
+        """Execute the instructions, and return the cost of each."""
         return [self._issue(instruction) for instruction in block]
 
     def end_pair(self) -> None:
         self._older = None
 
     def flags_age(self) -> int:
-        """How many cycles before the last instruction the flags were set."""
-        return self._now - 1 - (self._ready[_FLAGS] - _LATE - 1)
+        """Return how many cycles before the last instruction the flags were set."""
+        set_at = self._ready[_FLAGS] - (_LATE + 1)
+        return self._now - 1 - set_at
 
     def _issue(self, instruction: Instruction) -> Cost:
         use = _use_of(instruction)
@@ -135,6 +160,7 @@ class _Pipeline:
         return cost
 
     def _earliest(self, instruction: Instruction, use: _Use) -> int:
+        """Return the first cycle in which the instruction's operands, and the FPU's adder, let it start."""
         cycles = [self._now - 1]
         for register, stage in use.reads:
             if use.needs_loads_early and register in self._loaded and stage == _LATE:
@@ -147,19 +173,22 @@ class _Pipeline:
         return max(cycles)
 
     def _pairs(self, instruction: Instruction, use: _Use) -> bool:
+        """Return whether the instruction can start as the younger, in the cycle of the last one."""
         if self._older is None or use.older_only or _Unit.BOTH_SLOTS in use.units:
             return False
         older, older_use = self._older
         is_transfer = instruction.is_float and _Unit.FPU not in use.units
-        if use.units & older_use.units or (is_transfer and self._adder_free > self._now - 1):
+        adder_is_busy = self._adder_free >= self._now
+        if use.units & older_use.units or (is_transfer and adder_is_busy):
             return False
-        if _Unit.FLOAT_OLDER in use.units and older.is_float and self._adder_free > self._now - 1:
+        if _Unit.FLOAT_OLDER in use.units and older.is_float and adder_is_busy:
             return False
-        first, second = older.access, instruction.access
-        return not (first and second and first.loads and second.loads and _share_a_bank(first, second))
+        return not (older.access and instruction.access and _load_from_one_bank(older.access, instruction.access))
 
     def _write(self, instruction: Instruction, use: _Use, start: int, is_younger: bool) -> None:
-        name, access = instruction.name, instruction.access
+        """Note when the results of an instruction that starts in cycle `start` can be read."""
+        name = instruction.name
+        access = instruction.access
         stage = use.result_stage
         may_run_early = name in _SHIFTS or (name in ("add", "sub", "mov", "adr") and not is_younger)
         if may_run_early and not use.units and all(self._ready[register] <= start for register, _ in use.reads):
@@ -170,9 +199,8 @@ class _Pipeline:
             self._loaded.discard(access.base)
         self._ready.update(dict.fromkeys(instruction.results, last + stage))
         if access and access.words > 2:  # the first words of a list have come earlier
-            self._ready.update(
-                {register: start + number // 2 + stage for number, register in enumerate(instruction.results)}
-            )
+            for number, register in enumerate(instruction.results):
+                self._ready[register] = start + number // 2 + stage
         self._loaded.difference_update(instruction.results)
         self._accumulated.difference_update(instruction.results)
         if access and access.nbytes >= 4:
@@ -186,8 +214,13 @@ class _Pipeline:
             self._ready[_FLOAT_FLAGS] = last + 1
 
 
-def _share_a_bank(first: Access, second: Access) -> bool:
-    """Even and odd words lie in two banks. Where the code does not show the banks, they are taken to be the same."""
+def _load_from_one_bank(first: Access, second: Access) -> bool:
+    """Return whether both are loads that may read the same bank.
+
+    Even and odd words lie in two banks. Where the code does not show the banks, they are taken to be the same.
+    """
+    if not (first.loads and second.loads):
+        return False
     if first.base != second.base or first.index is not None or second.index is not None:
         return True
     return (first.step + second.offset - first.offset) % 8 != 4
@@ -210,7 +243,12 @@ def _use_of(instruction: Instruction) -> _Use:
 def _transfer(instruction: Instruction, access: Access) -> _Use:
     reads = [(register, _EARLY) for register in access.address_registers]
     reads += [(register, _ADDEND if instruction.is_float else _STORED) for register in instruction.sources]
-    stage = 1 if instruction.is_float else 2 + (access.nbytes < 4)
+    if instruction.is_float:
+        stage = 1
+    elif access.nbytes < 4:
+        stage = 3
+    else:
+        stage = 2
     if access.words > 1 or instruction.is_branch or not (access.single or instruction.name in ("vldr", "vstr")):
         return _Use(reads, stage, _Unit.BOTH_SLOTS, cycles=(access.words + 1) // 2)
     return _Use(reads, stage, _Unit.NONE if access.loads else _Unit.MULTIPLIER)
@@ -219,33 +257,39 @@ def _transfer(instruction: Instruction, access: Access) -> _Use:
 def _integer(instruction: Instruction) -> _Use:
     name = instruction.name
     sources, addends = split_addends(instruction)
-    late = [(register, _LATE) for register in sources]
+    reads = [(register, _LATE) for register in sources]
     if instruction.table:
-        return _Use([(register, _EARLY) for register in instruction.table.address_registers], 0, _Unit.BOTH_SLOTS, 2)
+        addressing = [(register, _EARLY) for register in instruction.table.address_registers]
+        return _Use(addressing, _EARLY, _Unit.BOTH_SLOTS, cycles=2)
     if name in SYSTEM or name in ("udiv", "sdiv", "cps"):
-        return _Use(late, _LATE + 1, _Unit.BOTH_SLOTS, _MISPREDICTED if name == "isb" else 1)
+        return _Use(reads, _LATE + 1, _Unit.BOTH_SLOTS, cycles=_MISPREDICTED if name == "isb" else 1)
     if _MULTIPLY.fullmatch(name):
-        reads = late + [(register, _ADDEND) for register in addends]
+        reads += [(register, _ADDEND) for register in addends]
         return _Use(reads, _ADDEND + 1, _Unit.MULTIPLIER, needs_loads_early=True)
 
-    late += [(register, _LATE) for register in addends]
+    reads += [(register, _LATE) for register in addends]
     if name in ("adc", "sbc", "rrx"):
-        late.append((_FLAGS, _LATE))
+        reads.append((_FLAGS, _LATE))
     is_extension = name.startswith(("sxt", "uxt"))
-    shifts = bool(_SHIFTS_LAST_SOURCE.fullmatch(name))
-    is_dsp = shifts or is_extension or name == "clz" or bool(DSP.fullmatch(name))
-    shifts = shifts or (instruction.shift != 0 and not is_extension and name not in _SHIFTS)
+    always_shifts = bool(_SHIFTS_LAST_SOURCE.fullmatch(name))
+    is_dsp = always_shifts or is_extension or name == "clz" or bool(DSP.fullmatch(name))
+    shifts = always_shifts or (instruction.shift != 0 and not is_extension and name not in _SHIFTS)
     if shifts and sources:
-        late.append((sources[-1], _EARLY))
+        reads.append((sources[-1], _EARLY))
     units = _Unit.DSP if is_dsp else _Unit.NONE
     if shifts or has_shifted_constant(instruction):
         units |= _Unit.SHIFTER
-    stage = _LATE if name in _REVERSALS else _LATE + 1 + bool(_SATURATES.fullmatch(name))
-    return _Use(late, stage, units, older_only=is_dsp, needs_loads_early=shifts)
+    if name in _REVERSALS:
+        stage = _LATE
+    elif _SATURATES.fullmatch(name):
+        stage = _LATE + 2
+    else:
+        stage = _LATE + 1
+    return _Use(reads, stage, units, older_only=is_dsp, needs_loads_early=shifts)
 
 
 def _float(instruction: Instruction) -> _Use:
-    """The FPU's stages are its own: all operands but an addend are read as the instruction starts."""
+    # The FPU's stages are its own: all its registers but an addend are read as the instruction starts.
     name = instruction.name
     reads = [(register, _EARLY if register >= S0 else _LATE) for register in instruction.sources]
     is_double = "f64" in instruction.variant
@@ -260,6 +304,6 @@ def _float(instruction: Instruction) -> _Use:
         reads += [(register, _ADDEND) for register in instruction.results]
         if is_double:
             return _Use(reads, _FLOAT_LATENCY, _Unit.FPU, _DOUBLE_ACCUMULATE_CYCLES, older_only=True)
-        return _Use(reads, 5 if name.startswith("vf") else 6, _Unit.FPU | _Unit.FLOAT_OLDER)
+        return _Use(reads, _FUSED_LATENCY if name.startswith("vf") else _CHAINED_LATENCY, _Unit.FPU | _Unit.FLOAT_OLDER)
     cycles = (_DOUBLE_CYCLES if is_double else _SINGLE_CYCLES).get(name, 1)
     return _Use(reads, _FLOAT_LATENCY, _Unit.FPU, cycles, older_only=is_double)

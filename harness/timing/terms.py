@@ -1,7 +1,10 @@
-"""The terms of a price that depend on operands or on the branch predictor, compiled for the engines."""
+"""The terms of a price that depend on operands or on a branch predictor, compiled for the engines.
+
+Each rule is a plain function in the module of its core or predictor, and Numba compiles it here.
+"""
 
 from harness.native import Hook, compiled
-from harness.timing import cortex_m3, hazard3, predictor
+from harness.timing import cortex_m3, cortex_m7, hazard3, predictor
 from harness.timing.model import OperandCost
 
 predict = compiled(hazard3.predict)
@@ -9,32 +12,23 @@ step_predictor = compiled(predictor.step)
 
 _divide_cycles = compiled(cortex_m3.divide_cycles)
 _multiply_cycles = compiled(cortex_m3.multiply_cycles)
+_m7_divide_cycles = compiled(cortex_m7.divide_cycles)
 _sign_cycles = compiled(hazard3.sign_cycles)
 
-MOST_BY_OPERANDS = 20  # cycles that `by_operands` can give
+# The most cycles that one term of each kind can come to. The translator's budget relies on these bounds.
+MOST_BY_OPERANDS = 20
 MOST_BY_PREDICTION = 31
 MOST_UNALIGNED = 3
 
 
-@compiled
-def _m7_divide_cycles(signed: bool, dividend: int, divisor: int) -> int:
-    """Assumed: three cycles, and one more for every two bits that the quotient can have."""
-    if signed:
-        dividend, divisor = min(dividend, 2**32 - dividend), min(divisor, 2**32 - divisor)
-    cycles = 3
-    while 0 < divisor <= dividend:
-        divisor <<= 2
-        cycles += 1
-    return cycles
-
-
 @Hook
 def by_operands(rule: int, first: int, second: int) -> int:
-    """What an instruction adds to its fixed cycles, by an OperandCost and its two operands as unsigned words."""
+    """Return what an instruction adds to its fixed cycles, given its `OperandCost` and two unsigned words."""
     if rule == OperandCost.SIGN_CORRECTION:
         return _sign_cycles(first)
-    if rule >= OperandCost.M7_UDIV:
-        return _m7_divide_cycles(rule == OperandCost.M7_SDIV, first, second) - 1
-    if rule <= OperandCost.SDIV:
+    # The other rules give all of an instruction's cycles, of which one is fixed.
+    if rule == OperandCost.UDIV or rule == OperandCost.SDIV:
         return int(_divide_cycles(rule == OperandCost.SDIV, first, second) - 1)
+    if rule == OperandCost.M7_UDIV or rule == OperandCost.M7_SDIV:
+        return _m7_divide_cycles(rule == OperandCost.M7_SDIV, first, second) - 1
     return _multiply_cycles(rule, first, second) - 1

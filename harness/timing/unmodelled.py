@@ -1,14 +1,13 @@
-"""A core whose cycles we cannot model. Each instruction counts one, which serves only to notice a hang."""
+"""The stand-in for the model of a core whose cycles are unknown."""
 
-from collections.abc import Sequence
-
-from harness.isa.instruction import Instruction
-from harness.timing.model import Cost, Timing
+from harness.timing.model import Cost, StraightCode, Timing
 
 
 class Unmodelled(Timing):
-    version = 0
-    error = 0.0  # no cycles are reported
+    """Counts one cycle for each instruction. That serves only to notice a hang, and is never reported as cycles."""
 
-    def costs(self, before: Sequence[Instruction], block: Sequence[Instruction], taken: bool) -> tuple[int, list[Cost]]:
+    version = 0
+    error = 0.0
+
+    def costs(self, before: StraightCode, block: StraightCode, taken: bool) -> tuple[int, list[Cost]]:
         return 0, [Cost(1)] * len(block)

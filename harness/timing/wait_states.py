@@ -4,25 +4,30 @@ Source: section 3.5 of ST's RM0090 on the STM32F4's accelerator, as far as it go
 line and takes a cycle more than the wait states. Times leave out the waits for data, during which fetching stands
 still.
 
-`step` is a pure function of a Fetcher, which is why fetch_memo.py can remember its results.
+A line is an address divided by the size of a line. The caches are small, and any line can lie anywhere in them; those
+with sets are in caches.py. `step` is a pure function of a Fetcher, which is why fetch_memo.py can remember its results.
 """
 
 import ctypes
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from harness.isa.cores import Core
 from harness.isa.memory import Flash
 from harness.native import NativeRecord, at, compiled
+from harness.timing.caches import words_touched
 
-_NONE = -1
-_LONG_AGO = -(2**40)
+_NO_LINE = -1
+_LONG_AGO = -(2**40)  # as a time
 _FETCH_TO_EXECUTE = 3  # cycles, without wait states
-_QUEUE_SLOTS = 8
+_QUEUE_SLOTS = 8  # more words than any core fetches ahead
 
 
 class Settings(NativeRecord):
+    """What the model needs of an `isa.memory.Flash` and of the core."""
+
     wait_states: int
     line_bits: int  # the base-2 logarithm of a line's bytes
     prefetch: int
@@ -32,7 +37,7 @@ class Settings(NativeRecord):
 
 
 class FetchEntry(NativeRecord):
-    """A `prices.Fetch`."""
+    """A `prices.Fetch`, as compiled code reads it."""
 
     address: int
     size: int
@@ -41,10 +46,11 @@ class FetchEntry(NativeRecord):
 
 
 class Fetcher(NativeRecord):
-    """The state of fetching. Times count from the end of the last edge that fetched.
+    """The state of fetching. Times are cycles from the end of the last edge that fetched.
 
-    Two arrays follow it in memory: since when each word in the queue may be fetched, and the cache. A cache is the
-    number of lines that it holds, then those lines, the one used last first.
+    Two arrays follow it in memory. The first is a ring that says since when each word may be fetched, as there is room
+    for it in the core's queue. The second is the cache: the number of lines that it holds, then those lines from the
+    newest to the oldest.
     """
 
     line: int  # the one in the buffer
@@ -56,7 +62,8 @@ class Fetcher(NativeRecord):
     bus_free: int  # when the core's last fetch ends
 
 
-_ENTRY_BYTES = ctypes.sizeof(FetchEntry)
+ENTRY_BYTES = ctypes.sizeof(FetchEntry)
+# The offsets of the two arrays from the start of their Fetcher.
 _ALLOWED = ctypes.sizeof(Fetcher)
 _CACHE = _ALLOWED + 8 * _QUEUE_SLOTS
 
@@ -68,41 +75,42 @@ def settings_of(flash: Flash, queue_bytes: int) -> Settings:
     )
 
 
-def cold_fetcher(flash: Flash) -> Any:
-    """The words of a Fetcher that has fetched nothing, with room for its arrays."""
+def cold_fetcher(flash: Flash) -> NDArray[np.int64]:
+    """Return the words of a Fetcher that has fetched nothing, with room for its arrays."""
     words = np.zeros(_CACHE // 8 + 1 + flash.cache_lines, np.int64)
     fetcher = Fetcher.from_buffer(words.data)
-    fetcher.line = fetcher.line_ahead = _NONE
+    fetcher.line = fetcher.line_ahead = _NO_LINE
     fetcher.flash_free = fetcher.bus_free = _LONG_AGO
     return words
 
 
 def most_waits(core: Core, words: int) -> int:
-    """A bound on the waits of an edge that fetches and reads this many words in all."""
+    """Return a bound on the cycles that an edge waits if it fetches and reads this many words in all."""
+    if not core.may_wait:
+        return 0
     flash = core.chip.most_wait_states if core.chip else core.flash.wait_states
     slowest = max([flash, *(region.wait_states for region in core.ram)]) + core.flash.refill_cycles
-    return 2 * (words + _QUEUE_SLOTS) * (slowest + 1) if core.may_wait else 0
+    return 2 * (words + _QUEUE_SLOTS) * (slowest + 1)
 
 
 @compiled
 def used_bytes(state: int) -> int:
-    """How much of the Fetcher at a host address, with its arrays, says anything."""
+    """Return the size of the Fetcher at a host address and its arrays, without the empty part of its cache."""
     return int(_CACHE + 8 * (1 + at(state + _CACHE, np.int64)[0]))
 
 
 @compiled
-def _rank(cache: int, line: int) -> int:
-    """Where a cache holds a line, from 1; or 0."""
+def _holds(cache: int, line: int) -> bool:
     lines = at(cache, np.int64)
-    for rank in range(1, lines[0] + 1):
-        if lines[rank] == line:
-            return rank
-    return 0
+    for place in range(1, lines[0] + 1):  # noqa: SIM110 (Numba cannot compile a generator here)
+        if lines[place] == line:
+            return True
+    return False
 
 
 @compiled
 def _use(cache: int, capacity: int, line: int) -> bool:
-    """Whether the cache held the line. It does now, as the newest; the line least recently used drops out."""
+    """Make a line the newest of a cache, and return whether the cache held it already. The oldest may drop out."""
     lines = at(cache, np.int64)
     held = lines[0]
     moved = line
@@ -118,21 +126,20 @@ def _use(cache: int, capacity: int, line: int) -> bool:
 
 @compiled
 def _fetch_word(settings: Settings, state: int, start: int) -> int:
-    """Fetch the next word, asked for in cycle `start`, and give its wait states."""
+    """Fetch the next word, which is asked for in cycle `start`, and return its wait states."""
     fetcher = at(state, Fetcher)
     line = fetcher.next_word >> settings.line_bits
     wait = 0
     if line != fetcher.line:
-        if _use(state + _CACHE, settings.cache_lines, line):
-            pass
-        elif line == fetcher.line_ahead:
+        is_cached = _use(state + _CACHE, settings.cache_lines, line)
+        if not is_cached and line == fetcher.line_ahead:
             wait = max(fetcher.flash_free - start - 1, 0)
-        else:
+        elif not is_cached:
             wait = settings.wait_states  # a prefetch of another line is abandoned, as the AES totals of jnk0le show
             fetcher.flash_free = start + 1 + wait
         fetcher.line = line
-        fetcher.line_ahead = _NONE
-        if settings.prefetch and not _rank(state + _CACHE, line + 1):
+        fetcher.line_ahead = _NO_LINE
+        if settings.prefetch and not _holds(state + _CACHE, line + 1):
             fetcher.line_ahead = line + 1
             fetcher.flash_free = max(fetcher.flash_free, start) + 1 + settings.wait_states
     fetcher.next_word += 4
@@ -141,28 +148,36 @@ def _fetch_word(settings: Settings, state: int, start: int) -> int:
 
 
 @compiled
+def _slot(word: int) -> int:
+    """Return where the ring has the time of the word at an address."""
+    return (word >> 2) & (_QUEUE_SLOTS - 1)
+
+
+@compiled
 def _next_start(state: int) -> Any:
+    """Return the first cycle in which the next word can be asked for."""
     fetcher = at(state, Fetcher)
-    return max(at(state + _ALLOWED, np.int64)[(fetcher.next_word >> 2) & _QUEUE_SLOTS - 1], fetcher.bus_free)
+    return max(at(state + _ALLOWED, np.int64)[_slot(fetcher.next_word)], fetcher.bus_free)
 
 
 @compiled
 def _allow(settings: Settings, state: int, address: int, cycle: int) -> None:
-    """All below `address` leaves the core's queue, which makes room for more words."""
+    """Note that all code below `address` leaves the core's queue in this cycle, which makes room for more words."""
     fetcher = at(state, Fetcher)
     while fetcher.last_word + 4 <= address + settings.queue_bytes:
         fetcher.last_word += 4
-        at(state + _ALLOWED, np.int64)[(fetcher.last_word >> 2) & _QUEUE_SLOTS - 1] = cycle
+        at(state + _ALLOWED, np.int64)[_slot(fetcher.last_word)] = cycle
 
 
 @compiled
 def _wait_unqueued(settings: Settings, state: int, entry: FetchEntry, start: int) -> int:
+    """Return how long an instruction that is due at `start` waits, on a core that does not fetch ahead."""
     fetcher = at(state, Fetcher)
     wait = 0
     if entry.after_jump and fetcher.started:  # the word after the branch was on its way
         wait = _fetch_word(settings, state, max(start - _FETCH_TO_EXECUTE - 1, fetcher.bus_free))
     if entry.after_jump:
-        fetcher.next_word = entry.address & -4
+        fetcher.next_word = entry.address & ~3
     while fetcher.next_word < entry.address + entry.size:
         wait += _fetch_word(settings, state, max(start + wait - _FETCH_TO_EXECUTE, fetcher.bus_free))
     return wait
@@ -170,14 +185,15 @@ def _wait_unqueued(settings: Settings, state: int, entry: FetchEntry, start: int
 
 @compiled
 def _wait_queued(settings: Settings, state: int, entry: FetchEntry, start: int) -> Any:
+    """Return how long an instruction that is due at `start` waits, on a core that fetches ahead into a queue."""
     fetcher = at(state, Fetcher)
     address = entry.address
     end = address + entry.size
     if entry.after_jump:
-        asked = start - _FETCH_TO_EXECUTE - (end - 1 >> 2 != address >> 2)
+        asked = start - _FETCH_TO_EXECUTE - (words_touched(address, entry.size) - 1)
         while fetcher.started and fetcher.next_word <= fetcher.last_word and _next_start(state) < asked:
             _fetch_word(settings, state, _next_start(state))  # too late to call it off
-        fetcher.next_word = address & -4
+        fetcher.next_word = address & ~3
         fetcher.last_word = fetcher.next_word - 4
         _allow(settings, state, address, asked)
     while fetcher.next_word < end:
@@ -189,24 +205,25 @@ def _wait_queued(settings: Settings, state: int, entry: FetchEntry, start: int) 
 
 @compiled
 def step(settings: Settings, state: int, entries: int, count: int, elapsed: int) -> int:
-    """Take the Fetcher at a host address along an edge, and give the waits for its FetchEntry records.
+    """Take the Fetcher at a host address along an edge, and return the cycles that the edge waits for its code.
 
-    Without those waits, the edge would end `elapsed` cycles after the last one that fetched.
+    `entries` is the host address of the edge's `count` FetchEntry records. Without the waits, the edge would end
+    `elapsed` cycles after the last one that fetched.
     """
     fetcher = at(state, Fetcher)
     now = elapsed
     for number in range(count):
-        entry = at(entries + number * _ENTRY_BYTES, FetchEntry)
+        entry = at(entries + number * ENTRY_BYTES, FetchEntry)
         if settings.queue_bytes:
             now += _wait_queued(settings, state, entry, now - entry.cycles_left)
         else:
             now += _wait_unqueued(settings, state, entry, now - entry.cycles_left)
         fetcher.started = 1
 
-    # Nothing starts before the bus is free. Dropping what lies before that makes states equal that act alike.
+    # Nothing starts before the bus is free, so earlier times are moved up to then. States that act alike become equal.
     allowed = at(state + _ALLOWED, np.int64)
     for ahead in range(_QUEUE_SLOTS):
-        slot = (fetcher.next_word >> 2) + ahead & _QUEUE_SLOTS - 1
+        slot = _slot(fetcher.next_word + 4 * ahead)
         waiting = fetcher.next_word + 4 * ahead <= fetcher.last_word
         allowed[slot] = max(allowed[slot], fetcher.bus_free) - now if waiting else 0
     fetcher.flash_free = max(fetcher.flash_free, fetcher.bus_free) - now
@@ -216,10 +233,10 @@ def step(settings: Settings, state: int, entries: int, count: int, elapsed: int)
 
 @compiled
 def read(settings: Settings, data_cache: int, address: int, nbytes: int) -> int:
-    """The waits for data in flash. Reading only the line that the cache used last changes nothing, and takes none."""
+    """Read data from flash, and return the cycles that the core waits. `data_cache` is laid out like that for code."""
     last = address + nbytes - 1
     if not settings.data_cache_lines:
-        return ((last >> 2) - (address >> 2) + 1) * settings.wait_states
+        return words_touched(address, nbytes) * settings.wait_states
     waits = 0
     for line in range(address >> settings.line_bits, (last >> settings.line_bits) + 1):
         if not _use(data_cache, settings.data_cache_lines, line):

@@ -10,8 +10,7 @@ from collections.abc import Callable
 from harness.emulator.bit_operations import compute, operation_of
 from harness.emulator.llvm.emitter import Declined, Emitter
 from harness.emulator.llvm.ir import Value
-from harness.isa.instruction import Instruction
-from harness.isa.riscv import X0
+from harness.isa.instruction import X0, Instruction
 
 
 def _high_word(first_is_signed: bool, second_is_signed: bool) -> Callable[[Value, Value], Value]:
