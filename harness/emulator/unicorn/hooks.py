@@ -394,9 +394,8 @@ def run(data: int) -> int:
             _finish_instruction(data)
         pc = _get(data, UC_ARM_REG_PC if reference.code_bit else UC_RISCV_REG_PC)
         last = first if reference.starting else at(position.running, Step)
-        if reference.starting or (
-            not position.taken and pc in (last.address, last.address + 4 * (1 - reference.code_bit))
-        ):
+        is_at_last = pc == last.address or (pc == last.address + 4 and not reference.code_bit)
+        if reference.starting or (is_at_last and not position.taken):
             halt(machine, Stop.REFUSED, last.address, 0)
         elif reference.code_bit and not _get(data, UC_ARM_REG_XPSR) & THUMB:
             halt(machine, Stop.NO_THUMB, last.address, pc)
