@@ -41,6 +41,7 @@ _LIST_TRANSFERS = ("ldm", "stm", "push", "pop", "vldm", "vstm", "vpush", "vpop")
 _PLAIN_TRANSFERS = ("ldr", "str", "vldr", "vstr", "lda", "stl")
 
 _FPV5 = re.compile(r"vsel.*|vm(ax|in)nm|vrint.|vcvt[anpm]")  # what FPv5 adds to FPv4
+_NEON_TOP_BYTES = (0xEF, 0xFF, 0xF9)  # of the encodings of its arithmetic, and of its loads and stores
 # The 32-bit instructions that Armv8-M Baseline adds to Armv6-M.
 _BASELINE = re.compile(r"(b|movw|movt|[su]div|clrex|(ldrex|strex|lda|stl|ldaex|stlex)[bh]?|tta?t?|sg)(\.w)?( .*)?")
 
@@ -239,6 +240,8 @@ def refusal(core: Core, instruction: Instruction) -> str | None:
         return f"it is not in {core.architecture.value}"
     if instruction.is_float and not core.fpu:
         return "it needs an FPU"
+    if instruction.is_float and _needs_neon(instruction):
+        return "it needs Neon, which no Cortex-M core has"
     if "f64" in instruction.variant and core.fpu != "fpv5-d16":
         return "it needs a double-precision FPU"
     if core.fpu == "fpv4-sp-d16" and _FPV5.fullmatch(name):
@@ -248,6 +251,14 @@ def refusal(core: Core, instruction: Instruction) -> str | None:
     if name in ("mrs", "msr") and "splim" in instruction.text and not core.is_armv8m:
         return "stack limits need Armv8-M"
     return None
+
+
+def _needs_neon(instruction: Instruction) -> bool:
+    """Return whether it is an Advanced SIMD instruction or names d16 to d31. Capstone decodes those for any core."""
+    top_byte = instruction.word >> 24
+    moves_small_lane = instruction.name == "vmov" and instruction.variant.endswith(("8", "16"))
+    highest_register = max((*instruction.results, *instruction.sources), default=0)
+    return top_byte in _NEON_TOP_BYTES or instruction.name == "vdup" or moves_small_lane or highest_register >= S0 + 32
 
 
 def _is_in_baseline(architecture: BaseArchitecture, instruction: Instruction) -> bool:
