@@ -5,7 +5,7 @@ even importing Numba is slow, so `object_files` keeps the result on disk, and `b
 """
 
 from harness.native.c_functions import SOURCE_VERSION, Hook, external, hook
-from harness.native.language import NativeRecord, address_of, at, call, compare, compiled, copy
+from harness.native.language import NativeRecord, address_of, at, call, compare, compiled, copy, offset_of
 
 __all__ = [
     "SOURCE_VERSION",
@@ -19,4 +19,5 @@ __all__ = [
     "copy",
     "external",
     "hook",
+    "offset_of",
 ]

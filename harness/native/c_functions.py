@@ -45,9 +45,13 @@ class Hook:
         self.name = f"{function.__module__}.{function.__name__}".replace(".", "_")
         self._loaded = object_files.LoadedFunction(_object_file(function, signature, self.name), self.name)
         self.address = self._loaded.address
-        c_types = [None if word == "void" else getattr(ctypes, f"c_{word}") for word in re.findall(r"\w+", signature)]
-        self.call: Any = ctypes.CFUNCTYPE(*c_types)(self.address)
+        result, *arguments = map(_c_type, re.findall(r"\w+", signature))
+        self.call: Any = ctypes.CFUNCTYPE(result, *arguments)(self.address)
         self.external = external(self.name, self.address, signature)
+
+
+def _c_type(name: str) -> Any:
+    return None if name == "void" else getattr(ctypes, f"c_{name}")
 
 
 def _object_file(function: Any, signature: str, name: str) -> bytes:

@@ -56,6 +56,11 @@ def address_of(held: Any) -> int:
     return int(held.ctypes.data) if isinstance(held, np.ndarray) else ctypes.addressof(held)
 
 
+def offset_of(field: Any) -> int:
+    """Return the offset in bytes of a field, which is given as an attribute of its record's class."""
+    return int(field.offset)
+
+
 def at(address: Any, kind: Any) -> Any:
     """In compiled code, return the record or the C array of NumPy numbers that lies at a host address."""
     raise _only_compiled("at")

@@ -16,8 +16,10 @@ import msgspec
 
 from harness.emulator.llvm import compiler
 from harness.emulator.llvm.frame import ExitPoint
+from harness.emulator.llvm.unit import NAME
 from harness.files import cache_folder
 from harness.native import SOURCE_VERSION
+from harness.native.object_files import LoadedFunction
 
 _MOST_FILES = 500
 _DIGEST_BYTES = 32
@@ -36,8 +38,8 @@ class Unit(msgspec.Struct, eq=False, dict=True):
     object_file: bytes
 
     @cached_property
-    def loaded(self) -> compiler.LoadedUnit:
-        return compiler.LoadedUnit(self.object_file)
+    def loaded(self) -> LoadedFunction:
+        return LoadedFunction(self.object_file, NAME)
 
     @cached_property
     def blocks(self) -> set[int]:

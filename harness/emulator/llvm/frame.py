@@ -127,9 +127,9 @@ class Frame:
             pointers = (Value(code, name, "ptr").convert("ptrtoint", "i64") for name in (table, hint))
             self.call(fetch_memo.fetch, self._memo, next(pointers), key, next(pointers))
         answer = code.load("i64", code.at(hint, fetch_memo.Hint.answer.offset))  # type: ignore[attr-defined]
-        waits, base = fetch_memo.advance(answer, cycles)  # type: ignore[arg-type]
+        waits, base = fetch_memo.advance(answer, cycles)
         self.pay(waits)
-        self.set("fetch_base", base)  # type: ignore[arg-type]
+        self.set("fetch_base", base)
         return (key == code.load("i64", hint)) & ((key ^ answer) >> fetch_memo.STATE_SHIFT == 0)
 
     def guess(self, guess: predictor.Guess) -> Value:
