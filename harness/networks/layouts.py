@@ -8,7 +8,7 @@ from harness.calling.values import Array
 
 
 def arranged(rows: Array, shape: tuple[int, ...]) -> Array | None:
-    """The rows, each in that shape, or None if they do not fit it. In the shape, -1 stands for any size.
+    """Return the rows, each in that shape, or None if they do not fit it. In the shape, -1 stands for any size.
 
     Sizes of 1 count for nothing, and what is flat on either side keeps its order.
     """
@@ -21,16 +21,23 @@ def arranged(rows: Array, shape: tuple[int, ...]) -> Array | None:
         if len(sizes) == len(want) and all(wanted in (size, -1) for size, wanted in zip(sizes, want, strict=True)):
             left = iter(sizes)
             return candidate.reshape(len(rows), *(1 if size == 1 else next(left) for size in shape))
-    fixed = abs(math.prod(want))
-    fills = math.prod(have) % fixed == 0 if want.count(-1) == 1 else -1 not in want and math.prod(have) == fixed
-    return rows.reshape(len(rows), *shape) if fills and min(len(have), len(want)) <= 1 else None
+    is_either_flat = min(len(have), len(want)) <= 1
+    return rows.reshape(len(rows), *shape) if is_either_flat and _fills(math.prod(have), want) else None
 
 
 def is_order_in_doubt(firmware: tuple[int, ...], file: tuple[int, ...]) -> bool:
-    """Whether the shapes cannot show that both sides have their channels at the same end."""
+    """Return whether the shapes cannot show that both sides have their channels at the same end."""
     ours = _without_ones(firmware)
     theirs = _without_ones(file)
     return len(theirs) > 1 and (len(ours) <= 1 or len(set(theirs)) == 1)
+
+
+def _fills(count: int, shape: tuple[int, ...]) -> bool:
+    """Return whether so many values fill a shape, of which at most one size may be open."""
+    fixed = abs(math.prod(shape))
+    if -1 not in shape:
+        return count == fixed
+    return shape.count(-1) == 1 and count % fixed == 0
 
 
 def _without_ones(shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -1,7 +1,7 @@
 """Make the host's FULLY_CONNECTED scale its sums as the firmware's does.
 
-Its multiplier comes from input scale * weight scale / output scale. TFLite Micro of August 2026 rounds the product to
-a float, and the host package of October 2026 does not. About one value in 100,000 then differs by a step, which a
+The operator's multiplier is input scale * weight scale / output scale. TFLite Micro of August 2026 rounds the product
+to a float, and the host package of October 2026 does not. About one value in 100,000 then differs by a step, which a
 search finds. The firmware's own multipliers tell which way it goes.
 """
 
@@ -15,23 +15,25 @@ from harness.networks.graph import Graph
 
 
 def rounding_operators(graph: Graph, memory: bytes) -> list[int]:
-    """The numbers of the operators whose multiplier from a rounded product, and not the other, is in `memory`."""
+    """Return the numbers of the operators that round: `memory` has their rounded multiplier, and not the exact one."""
     numbers = []
     for number, operator in enumerate(graph.operators):
         if operator.kind != "FULLY_CONNECTED" or len(operator.inputs) < 2 or not operator.outputs:
             continue
         source, weights, result = (graph.tensors[index] for index in (*operator.inputs[:2], operator.outputs[0]))
         product = source.scale * weights.scale
-        rounded, exact = (_multiplier(each / result.scale) in memory for each in (float(np.float32(product)), product))
-        if result.is_quantised and rounded and not exact:
+        rounded = _multiplier(float(np.float32(product)) / result.scale)
+        exact = _multiplier(product / result.scale)
+        if result.is_quantised and rounded in memory and exact not in memory:
             numbers.append(number)
     return numbers
 
 
 def with_rounded_products(contents: bytes, numbers: list[int], schema: Any, flatbuffers: Any) -> bytes:
-    """The .tflite file, changed so that those operators round their product. Every tensor keeps its number.
+    """Return the .tflite file, changed so that these operators round their product. Every tensor keeps its number.
 
-    Each reads a copy of its input that has the rounded product as its scale, and weights with a scale of 1.
+    Each reads a copy of its input that has the rounded product as its scale, and weights with a scale of 1. `schema`
+    and `flatbuffers` are the modules of those names, which come with the host's runtime.
     """
     model = schema.ModelT.InitFromObj(schema.Model.GetRootAsModel(contents, 0))
     graph = model.subgraphs[0]
@@ -62,5 +64,5 @@ def with_rounded_products(contents: bytes, numbers: list[int], schema: Any, flat
 
 
 def _multiplier(real: float) -> bytes:
-    """Its fraction in 31 bits, as a kernel stores it."""
+    """Return the fraction of a real multiplier in 31 bits, as a kernel stores it."""
     return round(abs(math.frexp(real)[0]) * 2**31).to_bytes(4, "little")

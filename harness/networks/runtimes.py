@@ -21,6 +21,7 @@ MAX_FILE_BYTES = 1 << 30
 
 ModelFile = str | os.PathLike[str] | bytes  # a path, or the contents of a .tflite file
 
+_ARENA_BYTES_PER_VALUE = 16  # of every tensor, as all are kept; that is twice the widest type
 _SPARE_ARENA_BYTES = 4 << 20  # for the host interpreter's own records and scratch buffers
 # Nominal seconds, by which a search sizes its work. TFLite Micro's plain kernels are slower than the emulator.
 _SECONDS_PER_RUN = 3e-5
@@ -30,18 +31,18 @@ _ONNX_TYPES = {"float": "float32", "double": "float64"}  # the others have NumPy
 
 
 class Runtime(ABC):
-    """A model file, ready to run."""
+    """A model file that is ready to run on the host. There is a subclass for each package that can run one."""
 
     def __init__(self, name: str, graph: Graph) -> None:
-        self.name = name
+        self.name = name  # as messages call the file
         self.graph = graph
         self.inputs = [graph.tensors[index] for index in graph.inputs]
         self.outputs = [graph.tensors[index] for index in graph.outputs]
         self.is_integer = _is_integer(graph)
-        self.seconds_per_run = _SECONDS_PER_RUN
+        self.seconds_per_run = _SECONDS_PER_RUN  # nominal
 
     def run(self, inputs: Sequence[Array], tensors: Sequence[int], *, afresh: bool = True) -> list[Array]:
-        """One inference, which gives the tensors with these numbers. `afresh` first clears what the model remembers."""
+        """Run one inference, and return the tensors with these indices. `afresh` first clears any state."""
         with _refusal_reported(self.name):
             return self._run(inputs, tensors, afresh)
 
@@ -50,12 +51,13 @@ class Runtime(ABC):
 
 
 def open_runtime(file: ModelFile, *, with_layers: bool = False, multipliers: bytes = b"") -> Runtime:
-    """`with_layers` lets an ONNX model give its inner tensors, as a .tflite model always can.
+    """Open a model file in the runtime that suits it.
 
-    `multipliers` is memory of the firmware that may hold those of its kernels.
+    `with_layers` lets an ONNX model give its inner tensors, as a .tflite model always can. `multipliers` is memory of
+    the firmware that may hold its kernels' multipliers, which tell how the host has to round.
     """
     if isinstance(file, bytes):
-        return _open_tflite("the .tflite file in the image", file, multipliers)
+        return _open_tflite(name_of(file), file, multipliers)
     path = Path(file)
     if path.suffix.lower() not in (".tflite", ".onnx"):
         raise HarnessError(f"a reference file must be a .tflite or .onnx model, got {path}; convert it")
@@ -70,6 +72,11 @@ def open_runtime(file: ModelFile, *, with_layers: bool = False, multipliers: byt
         return _Onnx(path, with_layers)
 
 
+def name_of(file: ModelFile) -> str:
+    """Return what messages call a model file."""
+    return "the .tflite file in the image" if isinstance(file, bytes) else Path(file).name
+
+
 def _open_tflite(name: str, contents: bytes, multipliers: bytes) -> Runtime:
     try:
         graph = graph_of(contents)
@@ -80,12 +87,12 @@ def _open_tflite(name: str, contents: bytes, multipliers: bytes) -> Runtime:
 
 
 def _is_integer(graph: Graph) -> bool:
-    """Whether it computes in integers, even if it takes and gives floats."""
-    return any(graph.tensors[index].is_quantised for operator in graph.operators for index in operator.outputs)
+    """Return whether a graph computes in integers, even if it takes and gives floats."""
+    return any(graph.tensors[index].is_quantised for index in graph.results())
 
 
 class _Micro(Runtime):
-    """For integer networks. LiteRT would not be exact, as it rounds once where TFLite Micro rounds twice."""
+    """Runs an integer network in TFLite Micro. LiteRT is not exact, as it rounds once where that rounds twice."""
 
     def __init__(self, name: str, graph: Graph, contents: bytes, multipliers: bytes) -> None:
         super().__init__(name, graph)
@@ -93,17 +100,17 @@ class _Micro(Runtime):
         if numbers := rounding_operators(graph, multipliers):
             flatbuffers = _package("flatbuffers", "tflite-micro", name)
             contents = with_rounded_products(contents, numbers, runtime.schema_fb, flatbuffers)
-        kept = [*graph.inputs, *(index for operator in graph.operators for index in operator.outputs)]
-        values = sum(math.prod(graph.tensors[index].shape) for index in kept)
+        values = sum(math.prod(graph.tensors[index].shape) for index in [*graph.inputs, *graph.results()])
         self._new_interpreter = partial(
             runtime.Interpreter.from_bytes,
             contents,
-            arena_size=16 * values + 4 * len(contents) + _SPARE_ARENA_BYTES,
+            arena_size=_ARENA_BYTES_PER_VALUE * values + 4 * len(contents) + _SPARE_ARENA_BYTES,
             intrepreter_config=runtime.InterpreterConfig.kPreserveAllTensors,  # so spelt by the package
         )
         self._interpreter = self._new_interpreter()
         self.seconds_per_run += _SECONDS_PER_PRODUCT * graph.products
-        self.seconds_per_run += _SECONDS_TO_OPEN_A_TENSOR * len(graph.tensors) * graph.has_resources
+        if graph.has_resources:
+            self.seconds_per_run += _SECONDS_TO_OPEN_A_TENSOR * len(graph.tensors)
 
     def _run(self, inputs: Sequence[Array], tensors: Sequence[int], afresh: bool) -> list[Array]:
         if afresh and self.graph.has_resources:  # a reset would clear them, and not give them their first values again
@@ -117,7 +124,7 @@ class _Micro(Runtime):
 
 
 class _LiteRT(Runtime):
-    """For float networks, of which TFLite Micro lacks many operators, such as those with int8 weights."""
+    """Runs a float network in LiteRT. TFLite Micro lacks many of its operators, such as those with int8 weights."""
 
     def __init__(self, name: str, graph: Graph, contents: bytes) -> None:
         super().__init__(name, graph)
@@ -139,7 +146,7 @@ class _LiteRT(Runtime):
 
 
 class _Onnx(Runtime):
-    """ONNX Runtime gives only a graph's outputs, so for layers every node's result is made one."""
+    """Runs a model in ONNX Runtime. That gives only a graph's outputs, so for layers every node's result is made one."""
 
     def __init__(self, path: Path, with_layers: bool) -> None:
         runtime = _package("onnxruntime", "onnxruntime", path.name)
@@ -177,6 +184,7 @@ def _onnx_tensor(port: Any) -> Tensor:
 
 
 def _package(module: str, distribution: str, file: str) -> Any:
+    """Import a module of the `models` extra, or say that running the file needs its distribution."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
@@ -187,7 +195,7 @@ def _package(module: str, distribution: str, file: str) -> Any:
 
 @contextlib.contextmanager
 def _refusal_reported(name: str) -> Iterator[None]:
-    """Each runtime has exceptions of its own."""
+    """Turn whatever a runtime raises into a HarnessError, as each has exceptions of its own."""
     try:
         yield
     except HarnessError:

@@ -47,7 +47,7 @@ class Boundary:
         if judge.threshold is None:
             self._contrast = wording.still_passes(failing.case, passing.case, reported, judge.trial.stream)
         else:
-            self._contrast = "that is on the way to the worst input seen"
+            self._contrast = "this was found between a passing input and the worst input seen"
         assert failing.ruling.culprit is not None
         self._output, self._element = failing.ruling.culprit(failing.row)
         self._raws = self._raw(failing), self._raw(passing)

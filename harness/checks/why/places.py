@@ -93,7 +93,7 @@ def pass_of(run: TracedRun, moment: int) -> str:
     count = np.count_nonzero((started < passes) & (passes <= index))
     site = run.site(moment)
     copies = sum(_are_copies(run.sites.image, site, run.sites.all[number]) for number in body[body != _IN_A_CALL])
-    return f", on pass {count:,} of the loop" + (" as compiled" if copies > _MOST_COPIES else "")
+    return f", on pass {count:,} of the {'unrolled loop' if copies > _MOST_COPIES else 'loop'}"
 
 
 def _own_call(run: TracedRun, moment: int) -> tuple[Array, int]:

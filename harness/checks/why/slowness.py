@@ -60,9 +60,9 @@ def _describe(slow: TracedRun, typical: TracedRun) -> list[str]:
         what = f"this loop's test runs {slow_passes:,} times, against {typical_passes:,} for a typical input"
     else:
         what = "this branch takes its longer way more often than for a typical input"
-    totals = f"this input runs {len(slow.trace.entries):,}, and that one {len(typical.trace.entries):,}"
+    totals = f"the whole prediction takes {len(slow.trace.entries):,} instead of {len(typical.trace.entries):,}"
     place = place_of(slow, moment)
-    return [str(place), f"{what}, which costs {extra:,} instructions; {totals}", *callers_of(slow, place.moment)]
+    return [str(place), f"{what}, which costs {extra:,} more instructions; {totals}", *callers_of(slow, place.moment)]
 
 
 def _costliest_line(slow: TracedRun, typical: TracedRun) -> tuple[int, int]:
