@@ -1,41 +1,25 @@
-"""Write a user's first test. C does not say how large a pointer's buffer is, so the emulator's guards find out."""
+"""`mcu-harness init` for a function: find arguments with which it runs, measure it, and write that down as a test.
 
-import os
-import re
+C does not say how large a pointer's buffer is, so the emulator's guards find out. A buffer is large enough once the
+function does the same with it as with a very large one.
+"""
+
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-import harness
-from harness.cli.emulator_options import as_fixtures
-from harness.errors import CheckFailed, Fault, HarnessError
+from harness.calling.values import Array
+from harness.checks.budget import find_slowest
+from harness.cli.generated import BUDGET_COMMENT, GeneratedTest, budget_source, failure_warning, with_margin
+from harness.cli.guessed_arguments import Guesser
+from harness.emulator.emulator import Emulator
+from harness.errors import CheckFailed, Fault
 from harness.firmware.chips import suggested
-from harness.firmware.image import Image
-from harness.firmware.types import CType, TypeKind
+from harness.target.listening import Batch
 from harness.target.target import Target
 
-_TEMPLATE = '''"""A first test of {title}, written by `mcu-harness init`."""
-
-from pathlib import Path
-
-import numpy as np
-import pytest
-
-import harness
-from harness import Input, Output
-
-HERE = Path(__file__).parent
-
-
-@pytest.fixture
-def firmware():
-    """Delete this fixture to choose the image with --mcu-firmware."""
-    return HERE / {elf!r}
-
-
-{body}'''
 _MODEL = """@pytest.fixture
 def model(mcu):
 {setup}    return mcu.model(
@@ -44,7 +28,7 @@ def model(mcu):
 
 
 def test_stays_within_its_budget(model):
-    # The most that a search found, and a tenth. Put in the real limits.
+    {comment}
     harness.assert_budget(model, {budget})
 
 
@@ -55,169 +39,123 @@ _CALL = """def test_stays_within_its_budget(mcu):
 {setup}    call = mcu.call(
         {function!r},
 {arguments}    )
-    # As measured, and a tenth. To vary the inputs, make it a model: mcu.model(..., Input(np.int8, 10, at="variable")).
+    # As measured, plus a tenth. To vary the inputs, make it a model: mcu.model(..., Input(np.int8, 10, at="variable")).
     assert call.{unit} <= {count}
 """
-_MOST_TRIES = 200
+_LARGE_BYTES = 1 << 20  # of a buffer that nothing is expected to overrun
+_MOST_SEARCHES = 200
 
 
 def write_first_test(elf: Path, function: str, setup: Sequence[str], options: dict[str, Any]) -> str:
-    """Write it in the working directory, and say what to do next. `options` are the emulator's."""
-    path = new_test_path(function)
-    with harness.Emulator(elf, **options) as mcu:
+    """Write the test into the working directory, and return what to tell the user. `options` are the emulator's."""
+    test = GeneratedTest(function, elf, options)
+    with Emulator(elf, **options) as mcu:
         for name in setup:
             mcu.call(name)
         mcu.mark()
         draft = _Draft(mcu, function)
-        body = draft.measured("".join(f"    mcu.call({name!r})\n" for name in setup))
-    return write_test(path, function, elf, as_fixtures(options) + body) + _chip_advice(mcu.image) + draft.warning
-
-
-def _chip_advice(image: Image) -> str:
-    if not (names := suggested(image)):
-        return ""
-    return f"\nThe image seems to be for {names[0]}. For its cycles and budgets in seconds, add --mcu-target {names[0]}"
-
-
-def new_test_path(subject: str) -> Path:
-    """Where a test of it goes. A name that is taken is refused here, before any slow work."""
-    path = Path(f"test_{_as_word(subject).lower()}.py")
-    if os.path.lexists(path):
-        raise _taken(path)
-    return path
-
-
-def write_test(path: Path, subject: str, elf: Path, body: str) -> str:
-    text = _TEMPLATE.format(title=_as_word(subject), elf=Path(os.path.relpath(elf)).as_posix(), body=body)
-    try:
-        with path.open("x", encoding="utf-8") as file:
-            file.write(text)
-    except OSError as error:
-        raise _taken(path) if path.exists() else HarnessError(f"cannot write {path}: {error.strerror}") from None
-    return f"Wrote {path}. Check the arguments in it, then run: pytest {path}"
-
-
-def _as_word(text: str) -> str:
-    return re.sub(r"\W+", "_", text, flags=re.ASCII).strip("_")
-
-
-def _taken(path: Path) -> HarnessError:
-    return HarnessError(f"{path} exists already; rename or delete it")
+        body = draft.body("".join(f"    mcu.call({name!r})\n" for name in setup))
+    message = test.write(body)
+    if chips := suggested(mcu.image):
+        chip = chips[0]
+        message += f"\nThe image seems to be for {chip}. For its cycles and budgets in seconds, add --mcu-target {chip}"
+    if draft.failure:
+        message += failure_warning(draft.failure) + "\nIf it needs an init function, name that with --setup."
+    return message
 
 
 class _Draft:
+    """The test of one function, while the sizes of its buffers and its budget are being found."""
+
     def __init__(self, mcu: Target, function: str) -> None:
-        signature = mcu.image.function(function).signature
-        if signature is None or signature.parameters is None:
-            raise HarnessError(f"there is no debug information for {function}; build it with -g")
-        self._mcu, self._function, self._parameters = mcu, function, signature.parameters
-        self._has_buffers = any(
-            ctype.kind is TypeKind.POINTER and _holds_numbers(ctype) for _, ctype in self._parameters
-        )
-        self._nbytes: dict[str, int] = {}  # by the name that a fault gives a buffer
-        self._inputs: set[str] = set()
-        self.warning = ""
+        self.failure: Fault | CheckFailed | None = None  # which no larger buffer mends
+        self._mcu = mcu
+        self._function = function
+        self._guesser = Guesser(mcu.image, function)
+        self._sizes: dict[str, int] = {}  # in bytes, by the name of each buffer
+        self._is_model = any(guess.varies for _, guess in self._guesser.guess(self._sizes))
 
-    def measured(self, setup: str) -> str:
-        """The test's body, once the function runs with these arguments."""
-        count = stack = 0
-        for _ in range(_MOST_TRIES):
-            arguments, varies = self._arguments()
-            try:
-                count, stack = self._measure([value for value, _ in arguments], varies)
-                break
-            except (Fault, CheckFailed) as fault:
-                past = re.search(r"overrun: .* byte ([\d,]+), past the end of argument (\S+)", str(fault))
-                if past is None:
-                    self.warning = (
-                        f"\nIt fails for now, so its budget is zero: {fault}"
-                        "\nIf it needs an init function, name that with --setup."
-                    )
-                    break
-                self._nbytes[past[2]] = self._grown(past[2], int(past[1].replace(",", "")) + 1, varies)
-        unit, count = self._mcu.unit, count + count // 10
-        budget = f"cycles={count:_}, " * (unit == "cycles") + f"stack_bytes={stack + stack // 10:_}"
-        lines = "".join(
-            f"        {text},  # {n}\n" for (_, text), (n, _) in zip(arguments, self._parameters, strict=True)
-        )
-        fields = {"setup": setup, "function": self._function, "arguments": lines}
-        return (
-            _MODEL.format(**fields, budget=budget) if varies else _CALL.format(**fields, unit=unit, count=f"{count:_}")
-        )
+    def body(self, setup: str) -> str:
+        """Measure the function, and return the source of its test. `setup` is the source of the calls before it."""
+        self._grow_buffers(None)
+        template = _MODEL if self._is_model else _CALL
+        limits = self._measure_model() if self._is_model else self._measure_call()
+        arguments = "".join(f"        {guess.source},  # {name}\n" for name, guess in self._guesser.guess(self._sizes))
+        return template.format(setup=setup, function=self._function, arguments=arguments, **limits)
 
-    def _measure(self, values: list[Any], varies: bool, search: bool = True) -> tuple[int, int]:
-        if not varies:
+    def _measure_call(self) -> dict[str, Any]:
+        count = 0
+        self._mcu.reset()
+        try:
+            call = self._mcu.call(self._function, *self._values(self._sizes))
+            count = call.cycles or call.instructions or 0
+        except Fault as fault:
+            self.failure = fault
+        return {"unit": self._mcu.unit, "count": with_margin(count)}
+
+    def _measure_model(self) -> dict[str, Any]:
+        """Search for the slowest input. One that the search finds may reach further into a buffer than zeros do."""
+        seen = None
+        self.failure = self._fault_with(self._sizes, None)  # far quicker than a search, and with a shorter message
+        for _ in range(0 if self.failure else _MOST_SEARCHES):
             self._mcu.reset()
-            call = self._mcu.call(self._function, *values)
-            return call.cycles or call.instructions or 0, call.stack_bytes
-        model = self._mcu.model(self._function, *values)
-        model.run(*(np.zeros((1, *spec.shape), spec.dtype) for spec in model.inputs))  # far quicker than a search
-        seen = harness.find_slowest(model, seed=0) if search else None
-        return (seen.spread()[2], seen.stack_bytes) if seen else (0, 0)
-
-    def _grown(self, name: str, least: int, varies: bool) -> int:
-        """The least size at which the buffer is not overrun. The others are made large for the time."""
-        sizes, low, high = self._nbytes, least, 1 << 20
-        while low < high:
-            middle = min(2 * low, (low + high) // 2)
-            self._nbytes = dict.fromkeys(sizes, 1 << 20) | {name: middle}
             try:
-                self._measure([value for value, _ in self._arguments()[0]], varies, search=False)
-                high = middle
-            except Fault as fault:
-                low, high = (middle + 1, high) if f"past the end of argument {name} " in fault.cause else (low, middle)
-        self._nbytes = sizes
+                seen = find_slowest(self._mcu.model(self._function, *self._values(self._sizes)), seed=0)
+                self.failure = None
+                break
+            except CheckFailed as failure:
+                self.failure = failure
+                if not (isinstance(failure, Fault) and self._grow_buffers(failure.case)):
+                    break
+        return {"comment": BUDGET_COMMENT, "budget": budget_source(seen)}
+
+    def _grow_buffers(self, case: Batch | None) -> bool:
+        """Make every buffer just large enough for a case, or for zeros. Return whether any has grown."""
+        before = dict(self._sizes)
+        if before:
+            with_room = _fault_site(self._fault_with(dict.fromkeys(before, _LARGE_BYTES), case))
+            self._sizes = {name: self._least_size(name, case, with_room) for name in before}
+        return self._sizes != before
+
+    def _least_size(self, name: str, case: Batch | None, with_room: object) -> int:
+        """Return the least size at which one buffer leads to the same end as a large one does. The others are large."""
+        low = self._sizes[name]
+        high = _LARGE_BYTES
+        size = low
+        while low < high:
+            sizes = dict.fromkeys(self._sizes, _LARGE_BYTES) | {name: size}
+            if _fault_site(self._fault_with(sizes, case)) == with_room:
+                high = size
+            else:
+                low = size + 1
+            size = min(2 * low, (low + high) // 2)  # most buffers are small
         return low
 
-    def _arguments(self) -> tuple[list[tuple[Any, str]], bool]:
-        """Each as a value and as Python, and whether any is an Input."""
-        pointers = [(name, t) for name, t in self._parameters if t.kind is TypeKind.POINTER and _holds_numbers(t)]
-        self._inputs = {name for name, t in pointers if t.target.const} or {name for name, _ in pointers[:1]}
-        arguments = [self._argument(name, ctype, top=True) for name, ctype in self._parameters]
-        return arguments, any("Input(" in text for _, text in arguments)
+    def _fault_with(self, sizes: dict[str, int], case: Batch | None) -> Fault | None:
+        """Run the function with buffers of these sizes, and return its fault. The case is filled up with zeros."""
+        values = self._values(sizes)
+        self._mcu.reset()
+        try:
+            if self._is_model:
+                model = self._mcu.model(self._function, *values)
+                rows = [np.zeros((len(case[0]) if case else 1, *spec.shape), spec.dtype) for spec in model.inputs]
+                for padded, given in zip(rows, case or (), strict=False):
+                    _copy_into_corner(padded, given)
+                model.stream(*rows)
+            else:
+                self._mcu.call(self._function, *values)
+        except Fault as fault:
+            return fault
+        return None
 
-    def _argument(self, name: str, ctype: CType, top: bool = False) -> tuple[Any, str]:
-        if name == "this":
-            expression = "&" + self._object(ctype.target)
-            return expression, repr(expression)
-        if ctype.kind is TypeKind.POINTER and _holds_numbers(ctype):
-            dtype = ctype.element or np.dtype(np.uint8)
-            count = -(-self._nbytes.setdefault(name, 1) // dtype.itemsize)
-            if not top:
-                return np.zeros(count, dtype), f"np.zeros({count}, np.{dtype})"
-            kind = harness.Input if name in self._inputs else harness.Output
-            return kind(dtype, count), f"{kind.__name__}(np.{dtype}, {count})"
-        if ctype.kind is TypeKind.POINTER:
-            if ctype.target.kind is not TypeKind.STRUCT or not top:
-                return None, "None"
-            return self._argument(name, ctype.target, top)
-        if ctype.kind is TypeKind.STRUCT:
-            fields, end = {}, 0
-            for field in ctype.fields.values():
-                if field.first_bit >= end:  # of a union, the first
-                    inner = top and not field.bits and field.type.kind is not TypeKind.POINTER
-                    fields[field.name], end = self._argument(f"{name}.{field.name}", field.type, inner), field.end_bit
-            listed = ", ".join(f"{key!r}: {text}" for key, (_, text) in fields.items())
-            return {key: value for key, (value, _) in fields.items()}, f"{{{listed}}}"
-        if ctype.kind is TypeKind.ARRAY:
-            if top and ctype.element is not None and ctype.size and not self._has_buffers:
-                count = ctype.size // ctype.element.itemsize
-                return harness.Input(ctype.element, count), f"Input(np.{ctype.element}, {count})"
-            item, text = self._argument(f"{name}[0]", ctype.target)
-            return [item] * (ctype.count or 0), f"[{text}] * {ctype.count or 0}"
-        if ctype.enumerators:
-            return (first := next(iter(ctype.enumerators))), repr(first)
-        if top and not self._has_buffers and ctype.dtype is not None:  # beside a buffer, a number is often its length
-            return harness.Input(ctype.dtype), f"Input(np.{ctype.dtype})"
-        return 1, "1"
-
-    def _object(self, ctype: CType) -> str:
-        for symbol in self._mcu.image.variables():
-            described = self._mcu.image.names.described(symbol) if symbol.size == ctype.complete.size else None
-            if described and described.type.bare_name == ctype.bare_name:
-                return symbol.source_name
-        raise HarnessError(f"{self._function} is a method, and {self._mcu.firmware} has no variable of {ctype.name}")
+    def _values(self, sizes: dict[str, int]) -> list[Any]:
+        return [guess.value for _, guess in self._guesser.guess(sizes)]
 
 
-def _holds_numbers(pointer: CType) -> bool:
-    return pointer.element is not None or pointer.target.kind is TypeKind.VOID or pointer.target.bare_name == "char"
+def _fault_site(fault: Fault | None) -> tuple[int | None] | None:
+    """Return what tells one end of a run from another: nothing for a return, and the instruction for a fault."""
+    return None if fault is None else (fault.address,)
+
+
+def _copy_into_corner(large: Array, small: Array) -> None:
+    large[tuple(slice(size) for size in small.shape)] = small

@@ -146,7 +146,7 @@ class _LiteRT(Runtime):
 
 
 class _Onnx(Runtime):
-    """Runs a model in ONNX Runtime. That gives only a graph's outputs, so for layers every node's result is made one."""
+    """Runs a float network in LiteRT, since TFLite Micro lacks many operators, such as those with int8 weights."""
 
     def __init__(self, path: Path, with_layers: bool) -> None:
         runtime = _package("onnxruntime", "onnxruntime", path.name)
