@@ -10,7 +10,6 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
-from harness.board.install import install_agent
 from harness.cli.emulator_options import emulator_options
 from harness.cli.validate.options import describes_a_network
 from harness.errors import HarnessError
@@ -120,6 +119,10 @@ def boards(asked: Namespace) -> int:
 
 
 def agent(asked: Namespace) -> int:
+    from harness.board.install import TEMPLATES, install_agent
+
+    if asked.port not in TEMPLATES:
+        raise HarnessError(f"--port is one of {', '.join(TEMPLATES)}; got {asked.port!r}")
     print("\n".join(install_agent(asked.folder, asked.port)))
     print("Follow the comment at the top of the port, build, and try the image with:")
     print("  mcu-harness selftest CORE@PORT --firmware ELF")

@@ -60,7 +60,9 @@ def write_first_test(elf: Path, function: str, setup: Sequence[str], options: di
         chip = chips[0]
         message += f"\nThe image seems to be for {chip}. For its cycles and budgets in seconds, add --mcu-target {chip}"
     if draft.failure:
-        message += failure_warning(draft.failure) + "\nIf it needs an init function, name that with --setup."
+        message += failure_warning(draft.failure)
+    if isinstance(draft.failure, Fault):
+        message += "\nIf it needs an init function, name that with --setup."
     return message
 
 

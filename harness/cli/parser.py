@@ -4,7 +4,6 @@ import argparse
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from harness.board.install import TEMPLATES
 from harness.cli import commands
 from harness.cli.emulator_options import add_emulator_options
 from harness.cli.validate.options import add_network_options
@@ -87,7 +86,7 @@ def _debug(command: argparse.ArgumentParser) -> None:
 
 def _agent(command: argparse.ArgumentParser) -> None:
     command.add_argument("folder", type=Path, metavar="FOLDER", help="where the project keeps its sources")
-    command.add_argument("--port", choices=TEMPLATES, default="blank", help="the kind of project (default: blank)")
+    command.add_argument("--port", default="blank", metavar="KIND", help="blank (the default), stm32-hal or arduino")
 
 
 def _selftest(command: argparse.ArgumentParser) -> None:

@@ -146,7 +146,7 @@ class _LiteRT(Runtime):
 
 
 class _Onnx(Runtime):
-    """Runs a float network in LiteRT, since TFLite Micro lacks many operators, such as those with int8 weights."""
+    """Runs a model in ONNX Runtime. That gives only a graph's outputs, so for layers each node's result is made one."""
 
     def __init__(self, path: Path, with_layers: bool) -> None:
         runtime = _package("onnxruntime", "onnxruntime", path.name)

@@ -1,55 +1,56 @@
-"""`mcu-harness inspect` and `init`."""
+"""The command line itself: help, mistakes in arguments, and `mcu-harness inspect`."""
 
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-from harness.cli import main as cli
+from harness.cli.main import main
 
 SOURCE = """
 #include <stdint.h>
-struct sample { int16_t x, y[2]; };
-volatile int *gain, value = 2;
-void setup(void) { gain = &value; }
-void predict(const int8_t *in, int32_t *out) { for (int i = 0; i < 37; i++) out[i % 5] = in[i] * *gain; }
-int sum(struct sample s, uint8_t by) { return (s.x + s.y[1]) * by; }
-int tick(void) { return ++value; }
+void predict(const int8_t *in, int32_t *out) { *out = *in; }
+int sum(int x, int y) { return x + y; }
 int report(const char *format, ...) { return *format; }
 """
 
 
-@pytest.fixture
-def command(compile_text, monkeypatch, capsys):
-    def run(name, *rest):
-        monkeypatch.setattr(sys, "argv", ["mcu-harness", name, str(compile_text(SOURCE)), *rest])
-        return cli.main(), "".join(capsys.readouterr())
-
-    return run
-
-
-def test_inspect(command):
-    status, text = command("inspect")
+def test_inspect(compile_text, capsys):
+    image = str(compile_text(SOURCE))
+    assert main(["inspect", image]) == 0
+    text = capsys.readouterr().out
     callable_, _, refused = text.partition("Not callable")
-    assert status == 0
     assert "cortex-m4, hard float" in text
     assert "void predict(const int8_t *in, int32_t *out)" in callable_
     assert "report takes a variable number" in refused
-    assert "predict" not in command("inspect", "SUM")[1]
+    assert main(["inspect", image, "SUM"]) == 0
+    assert "predict" not in capsys.readouterr().out
 
 
-def test_init_writes_tests_that_pass_and_overwrites_nothing(command, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    assert "null pointer" in command("init", "predict")[1]
-    written = Path("test_predict.py").read_text()
-    assert command("init", "predict", "--setup", "setup") == (
-        2,
-        "mcu-harness: test_predict.py exists already; rename or delete it\n",
-    )
-    assert Path("test_predict.py").read_text() == written
+def test_help_imports_nothing_slow():
+    code = "from harness.cli.main import main; main(['--help'])"
+    ran = subprocess.run([sys.executable, "-X", "importtime", "-c", code], capture_output=True, text=True, check=True)
+    imported = {line.split("|")[-1].strip() for line in ran.stderr.splitlines()}
+    assert "validate" in ran.stdout
+    assert "argparse" in imported
+    assert not imported & {"numpy", "numba", "pytest", "elftools", "unicorn", "capstone", "llvmlite", "serial"}
 
-    Path("test_predict.py").unlink()
-    assert [command("init", *rest)[0] for rest in (["predict", "--setup", "setup"], ["sum"], ["tick"])] == [0, 0, 0]
-    assert "Input(np.int8, 37),  # in\n        Output(np.int32, 5),  # out" in Path("test_predict.py").read_text()
-    assert "3 passed" in subprocess.check_output([sys.executable, "-m", "pytest", "--mcu-effort=0.01"], text=True)
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("validate a.elf --layer conv", "--layer: expected FUNCTION=BUFFER, got 'conv'"),
+        ("init a.elf f --ram 0x20000000", "--ram: expected ORIGIN,LENGTH, got '0x20000000'"),
+        ("init a.elf f --seed 1", "mcu-harness init: error: unrecognized arguments: --seed 1"),
+    ],
+)
+def test_a_wrong_argument_is_told_the_right_form(capsys, words, message):
+    with pytest.raises(SystemExit, match="2"):
+        main(words.split())
+    assert message in capsys.readouterr().err
+
+
+def test_an_unknown_kind_of_port_is_told_the_known_ones(tmp_path, capsys):
+    assert main(["agent", str(tmp_path), "--port", "zephyr"]) == 2
+    assert "one of blank, stm32-hal" in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())

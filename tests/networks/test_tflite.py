@@ -1,3 +1,5 @@
+"""`tflite_micro` finds the tensors and the state of an interpreter. These tests use stand-ins for it."""
+
 import pytest
 from folders import SOURCES
 

@@ -33,16 +33,19 @@ SECTIONS {
 
 
 def float_outputs(x):
+    """Return what the float network gives for real inputs."""
     return np.maximum(x @ REAL_WEIGHTS[0].T, 0) @ REAL_WEIGHTS[1].T
 
 
 def tflite(quantised=True, weights=WEIGHTS):
-    """The contents of its .tflite file. Tensors 0 to 3 are the input and the results of the three operators."""
+    """Return the contents of its .tflite file. Tensors 0 to 3 are the input and the results of the three operators."""
     graph = schema.SubGraphT(tensors=[], inputs=[0], outputs=[3], operators=[])
     model = schema.ModelT(version=3, subgraphs=[graph], buffers=[schema.BufferT()], operatorCodes=[])
 
     def add_tensor(shape, scale, zero_point, values=None):
-        tensor = schema.TensorT(shape=list(shape), type=schema.TensorType.INT8 * quantised)
+        tensor = schema.TensorT(
+            shape=list(shape), type=schema.TensorType.INT8 if quantised else schema.TensorType.FLOAT32
+        )
         if quantised:
             tensor.quantization = schema.QuantizationParametersT(scale=[scale], zeroPoint=[zero_point])
         if values is not None:
@@ -67,8 +70,9 @@ def tflite(quantised=True, weights=WEIGHTS):
 
 
 def summing_tflite():
-    """Another network, whose output is 5 plus the sum of its inputs so far. It keeps that in a resource variable."""
-    kinds, options = schema.BuiltinOperator, schema.BuiltinOptions
+    """Return another network, whose output is 5 plus the sum of its inputs so far, kept in a resource variable."""
+    kinds = schema.BuiltinOperator
+    options = schema.BuiltinOptions
     used = [kinds.CALL_ONCE, kinds.VAR_HANDLE, kinds.READ_VARIABLE, kinds.ADD, kinds.ASSIGN_VARIABLE]
 
     def number(buffer=0):
@@ -93,7 +97,7 @@ def summing_tflite():
 
 
 def save_onnx(path, nodes, input_shape, output_shape, **constants):
-    """A float graph from `x` to `y`. Each node is an operator, its inputs and its output."""
+    """Write a float graph from `x` to `y`. Each node is an operator, its inputs and its output."""
     helper = onnx.helper
     graph = helper.make_graph(
         [helper.make_node(operator, inputs.split(), [output]) for operator, inputs, output in nodes],
@@ -114,8 +118,19 @@ def save_files(folder):
     save_onnx(folder / "float.onnx", nodes, ["n", 6], ["n", 3], a=REAL_WEIGHTS[0].T, b=REAL_WEIGHTS[1].T)
 
 
+def save_data(folder):
+    """Write 30 synthetic rows of real values, each into the folder of its class."""
+    for number, row in enumerate(np.random.default_rng(0).normal(0, 1.5, (30, 6))):
+        home = folder / "abc"[float_outputs(row).argmax()]
+        home.mkdir(parents=True, exist_ok=True)
+        np.save(home / f"{number}.npy", row)
+
+
 def firmware(compile_text, *flags, fault=0, slow=False, rounds_product=False, core="cortex-m4"):
-    """The path of an image. See firmware/dense.cpp for the flags."""
+    """Build an image, and return its path. sources/dense.cpp describes the flags.
+
+    With `rounds_product`, its multipliers are those of a TFLite Micro that rounds the product of two scales.
+    """
     layers = []
     for number, weights in enumerate(WEIGHTS):
         (scale, zero), (next_scale, next_zero) = QUANTISATIONS[number : number + 2]
@@ -137,6 +152,7 @@ def firmware(compile_text, *flags, fault=0, slow=False, rounds_product=False, co
 
 
 def interpreter(image):
+    """Return the model of an image's interpreter, in a new emulator."""
     mcu = harness.Emulator(image)
     mcu.call("setup")
     return harness.tflite_micro(mcu)

@@ -103,7 +103,7 @@ def _of_libm(name: str, first: int, hard_float: bool) -> _Results | None:
     if re.fullmatch(f"{_LIBM}f", name):
         argument = Bits(Word(floats), f.FLOAT)
     elif re.fullmatch(_LIBM, name):
-        argument = Bits(Word(first + 1), f.DOUBLE)
+        argument = Bits(Word(floats + 1), f.DOUBLE)
     else:
         return None
     if name.startswith(("lr", "llr")):  # lround, lrint and their like

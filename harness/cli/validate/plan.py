@@ -134,9 +134,9 @@ def _add_agreements(plan: Validation, file: ModelFile, atol: float | None, remem
         else:
             how += " but only in the outputs, as it has other layers"
 
-    def add(test: str, inputs: str, searches: bool, **options: Any) -> None:
+    def add(test: str, subject: str, searches: bool, **options: Any) -> None:
         call = LibraryCall(assert_agrees, (file,), tolerance | options)
-        plan.checks.append(PlannedCheck(test, f"{inputs} against {name_of(file)}, {how}", call, searches))
+        plan.checks.append(PlannedCheck(test, f"{subject} against {name_of(file)}, {how}", call, searches))
 
     if plan.data is not None:  # first, as a failure on real data tells more than one on a searched input
         add("agrees_on_the_data", "Data", False, inputs=plan.data)

@@ -25,13 +25,16 @@ WIDE = Input(np.int32, 16, min_value=-(2**21), max_value=2**21)
 
 
 class Mistake(NamedTuple):
-    arguments: tuple
+    """How to check one routine."""
+
+    arguments: tuple  # of mcu.model
     reference: Callable  # of float64 rows
     atol: float
-    witness: object
+    witness: object  # a row on which it fails
 
 
 def one(spec, reference, atol, witness):
+    """Return the Mistake of a routine that has one input and returns its result."""
     return Mistake((spec,), reference, atol, witness)
 
 
@@ -46,7 +49,8 @@ def tree(x):
 
 
 def biquad(x):
-    x, y = np.pad(x, ((0, 0), (2, 0))), np.zeros((len(x), 12))
+    x = np.pad(x, ((0, 0), (2, 0)))
+    y = np.zeros((len(x), 12))
     for n in range(2, 12):
         y[:, n] = (x[:, n] + 2 * x[:, n - 1] + x[:, n - 2] + 3 * y[:, n - 1] - y[:, n - 2]) / 4
     return y[:, -1]
@@ -164,6 +168,7 @@ MISTAKES = {
     "by_mode": one(Input(np.int16, 2), lambda x: (x[:, 0] % 8 + 1) * x[:, 1], 0, [4, 9000]),
     "long_energy": one(Input(np.int32, 4), lambda x: (x * x[:, ::-1]).sum(1) / 2**20, 2, [2e9, 1.9e9, 1.8e9, 2.1e9]),
 }
+# These only round, or have a wrong scale, so no line is to blame.
 BLAMELESS = {
     "percent": one(Input(np.uint16, 3), lambda x: x.sum(1) * 0.37, 300, [400, 300, 1250]),
     "truncating": one(Input(np.int16, 12), lambda x: x @ TAPS / 2**15, 5, np.arange(12) * 1711 - 9000),
@@ -173,6 +178,8 @@ BLAMELESS = {
 
 
 class Rating(enum.Enum):
+    """How good an explanation is."""
+
     RIGHT = "the right line"
     SILENT = "no line"
     DOUBTED = "a wrong line, as probable"
@@ -180,28 +187,34 @@ class Rating(enum.Enum):
 
 
 def why_of(failure):
-    """The `why` entry of a failure's message, on one line."""
+    """Return the `why` entry of a failure's message, on one line."""
     found = re.search(r"^  why:(.*(?:\n {5}.*)*)", str(failure), re.MULTILINE)
     return " ".join(found[1].split())
 
 
-def explanation(mcu, name, search=False):
-    """None if the routine does not fail. Signed overflow is undefined, so a compiler may have mended it."""
-    mistake = (MISTAKES | BLAMELESS)[name]
-    model = mcu.model(name, *mistake.arguments, **({} if mistake.arguments[1:] else {"status": None}))
-    inputs = None if search else np.array([mistake.witness]).astype(mistake.arguments[0].dtype)
+def why_it_disagrees(model, reference, **options):
+    """Return the `why` entry of a check of agreement, or None if that passes."""
     try:
-        harness.assert_agrees(
-            model, lambda x: mistake.reference(x.astype(np.float64)), atol=mistake.atol, inputs=inputs, seed=1
-        )
+        harness.assert_agrees(model, reference, seed=1, **options)
     except harness.CheckFailed as failure:
         return why_of(failure)
     return None
 
 
+def explanation(mcu, name, search=False):
+    """Return why a routine fails. None if it does not: signed overflow is undefined, so a compiler may mend it."""
+    mistake = (MISTAKES | BLAMELESS)[name]
+    model = mcu.model(name, *mistake.arguments, **({} if mistake.arguments[1:] else {"status": None}))
+    inputs = None if search else np.array([mistake.witness]).astype(mistake.arguments[0].dtype)
+    return why_it_disagrees(model, lambda x: mistake.reference(x.astype(np.float64)), atol=mistake.atol, inputs=inputs)
+
+
 def rate(name, why):
+    """Hold the line that an explanation names against those that mistakes.c marks for the routine."""
     blamed = [n for n, line in enumerate(SOURCE.read_text().splitlines(), 1) if f"/* blame {name} */" in line]
     named = re.match(r"mistakes\.c:(\d+)", why)
     if not named:
         return Rating.SILENT if blamed else Rating.RIGHT
-    return Rating.RIGHT if int(named[1]) in blamed else Rating.DOUBTED if "probably" in why else Rating.WRONG
+    if int(named[1]) in blamed:
+        return Rating.RIGHT
+    return Rating.DOUBTED if "probably" in why else Rating.WRONG

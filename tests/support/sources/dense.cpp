@@ -1,8 +1,9 @@
-// A stand-in with the names of TFLite Micro's interpreter, which runs the network of tests/support/dense_network.py in an arena
-// that its layers share. That module puts the model file and the kernels' numbers in front of this text.
+// A stand-in with the names of TFLite Micro's interpreter, which runs the network of dense_network.py in an arena that
+// its layers share. That module puts the model file and the kernels' numbers in front of this text.
 //
-// FAULT=1 lets neuron 0 of the first layer wrap, and FAULT=2 neuron 3, which the next layer ignores. SLOW moves
-// cycles from the second layer to the first. PADDING is added to the arena's use, and ARENA is its size.
+// FAULT=1 lets neuron 0 of the first layer wrap, and FAULT=2 neuron 3, which the next layer ignores. NEEDLE makes
+// neuron 3 wrong on just the inputs that have this hash. SLOW moves cycles from the second layer to the first. PADDING
+// is added to the arena's use, and ARENA is its size. FROM_MAIN gives the image start-up code, and no setup().
 #ifndef ARENA
 #define ARENA 256
 #endif
@@ -28,6 +29,11 @@ extern "C" __attribute__((noinline)) void dense(const Dense *layer, const int8_t
         bool wraps = layer == dense_layers && ((FAULT == 1 && n == 0) || (FAULT == 2 && n == 3));
         out[n] = sum < -128 ? -128 : sum > 127 && !wraps ? 127 : sum;
     }
+#ifdef NEEDLE
+    uint32_t hash = 0;
+    for (int i = 0; i < layer->inputs; i++) hash = hash * 31 + (uint8_t)in[i];
+    out[3] ^= hash == NEEDLE;
+#endif
     for (volatile int left = (layer == dense_layers) == SLOW ? 20 : 0; left;) left = left - 1;
 }
 
@@ -107,6 +113,7 @@ extern "C" void Reset_Handler() {
     extern char _sdata[], _edata[], _sidata[], _sbss[], _ebss[];
     for (volatile char *to = _sdata, *from = _sidata; to < _edata;) *to++ = *from++;
     for (volatile char *to = _sbss; to < _ebss;) *to++ = 0;
+    while (!(*(volatile uint32_t *)0x40021000 & 2)) {}  // a wait for a clock, which start-up has to guess at
     int (*volatile start)() = main;
     start();
 }
