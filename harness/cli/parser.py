@@ -16,7 +16,7 @@ def parse(words: Sequence[str] | None) -> argparse.Namespace:
         description="Look into firmware, validate networks, compare releases, and look after boards.",
         epilog="Each command has its own --help. The exit status is 1 if the firmware fails, and 2 for other errors.",
     )
-    subparsers = parser.add_subparsers(required=True, metavar="COMMAND", dest="command")
+    subparsers = parser.add_subparsers(metavar="COMMAND", dest="command")
 
     def add(run: Callable[[argparse.Namespace], int], summary: str) -> argparse.ArgumentParser:
         command = subparsers.add_parser(run.__name__, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
@@ -33,6 +33,8 @@ def parse(words: Sequence[str] | None) -> argparse.Namespace:
     _selftest(add(commands.selftest, "test a board and its port, or the agent in your own image"))
 
     asked, others = parser.parse_known_args(words)
+    if asked.command is None:
+        parser.exit(2, parser.format_help())
     if others and asked.run is not commands.debug:
         subparsers.choices[asked.command].error(f"unrecognized arguments: {' '.join(others)}")
     asked.pytest_options = others

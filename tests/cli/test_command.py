@@ -39,6 +39,7 @@ def test_help_imports_nothing_slow():
 @pytest.mark.parametrize(
     ("words", "message"),
     [
+        ("", "check a network against its model files"),
         ("validate a.elf --layer conv", "--layer: expected FUNCTION=BUFFER, got 'conv'"),
         ("init a.elf f --ram 0x20000000", "--ram: expected ORIGIN,LENGTH, got '0x20000000'"),
         ("init a.elf f --seed 1", "mcu-harness init: error: unrecognized arguments: --seed 1"),

@@ -53,6 +53,14 @@ def test_failure_gives_the_layer_and_a_report(validate, compile_text):
     assert "layer 0 (FULLY_CONNECTED) is the first" in report
 
 
+def test_a_failed_search_tells_how_to_repeat_it(compile_text, capsys, monkeypatch):
+    monkeypatch.setattr("random.randrange", lambda _: 7)
+    assert main(["validate", str(network.firmware(compile_text, fault=2)), "--effort=0.001"]) == 1
+    text = capsys.readouterr().out
+    assert "by the search with seed=7," in text
+    assert "To repeat this search, add --seed 7." in text
+
+
 def test_allocation_that_failed(validate, compile_text):
     status, text = validate(network.firmware(compile_text, "-DARENA=64"))
     assert (status, "AllocateTensors has failed" in text) == (1, True)
@@ -121,6 +129,7 @@ def test_on_a_stand_in_board(validate, compile_text):
         ("--reference float.onnx --reference float.tflite", "at most one"),
         ("--limit min_recall=0.9", "need --data"),
         ("--data data --limit margin=1", "starts with min_ or max_"),
+        ("--range 0 900", "--range takes the least and then the greatest raw value of int8"),
         ("--hop 3", "--hop describes"),
         ("--data nowhere", "correct the path"),
         ("predict --reference int8.tflite --layer dense=arena", "one --layer for each"),

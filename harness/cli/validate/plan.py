@@ -3,6 +3,7 @@
 import os
 from argparse import Namespace
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -61,12 +62,22 @@ def make_plan(mcu: Target, asked: Namespace) -> Validation:
     if len(integer) > 1 or len(floats) > 1:
         raise HarnessError("--reference takes at most one integer model and one float model")
     setup = set_up(mcu, asked)
-    description = describe(mcu, asked, list(runtimes.values()), asked.range)
+    bounded = partial(describe, mcu, asked, list(runtimes.values()))
+    description = bounded(None)
     model = description.on(mcu)
+    if asked.range:
+        try:
+            description = bounded(asked.range)
+            model = description.on(mcu)
+        except HarnessError as error:
+            types = " and ".join(str(spec.dtype) for spec in model.inputs)
+            raise HarnessError(
+                f"--range takes the least and then the greatest raw value of {types} ({error})"
+            ) from None
     data_calls = _data_calls(model, asked)
     parts = [call.function(*call.arguments, **call.options) for call in data_calls]
     if not asked.range and all(spec.dtype.kind == "f" for spec in model.inputs):
-        description = describe(mcu, asked, list(runtimes.values()), _float_bounds(model, parts))
+        description = bounded(_float_bounds(model, parts))
         model = description.on(mcu)
     plan = Validation(
         setup,

@@ -1,6 +1,7 @@
 """`mcu-harness validate`: run the checks of a network, and print its layers and costs."""
 
 import contextlib
+import random
 import textwrap
 from argparse import Namespace
 from collections.abc import Iterator
@@ -29,6 +30,7 @@ from harness.target.listening import Batch
 from harness.target.target import Target
 from harness.text import as_text
 
+_SEEDS = 10**9  # few enough digits to type
 _MOST_TABLE_ROWS = 32  # of the data, on which the layers are measured
 
 
@@ -59,6 +61,7 @@ class _Run:
         self._plan = make_plan(mcu, asked)
         self._model = self._plan.model
         self._recorder = Recorder(Brief(reporting=True))
+        self._seed = random.randrange(_SEEDS) if asked.seed is None else asked.seed
         self._checks_run = 0
         self._failures: dict[str, CheckFailed] = {}  # by the title of their check
 
@@ -79,7 +82,7 @@ class _Run:
         return 1 if self._failures else 0
 
     def _check(self, check: PlannedCheck) -> None:
-        options = {"seed": self._asked.seed, "effort": self._asked.effort} if check.searches else {}
+        options = {"seed": self._seed, "effort": self._asked.effort} if check.searches else {}
         self._checks_run += 1
         try:
             with self._recorded(check.title) if self._asked.report else contextlib.nullcontext():
@@ -87,6 +90,8 @@ class _Run:
         except CheckFailed as failure:
             self._failures[check.title] = failure
             _say(f"\n{check.title}: FAILED\n{textwrap.indent(str(failure), '  ')}")
+            if check.searches and self._asked.seed is None:
+                _say(f"  To repeat this search, add --seed {self._seed}.")
         else:
             _say(f"\n{check.title}: passed\n{textwrap.indent(str(summary), '  ')}")
 
@@ -182,7 +187,7 @@ def _costs(mcu: Target, plan: Validation) -> str:
     lines: list[tuple[str, str]] = []
     if tally.histogram and mcu.unit:
         least, _, most = tally.spread()
-        counts = f"{most:,} for every input" if least == most else f"{least:,} to {most:,}"
+        counts = f"{most:,} for every input that ran" if least == most else f"{least:,} to {most:,}"
         lines.append((mcu.unit, f"{counts}, {mcu.cycle_source}" if mcu.unit == "cycles" else counts))
         stack = f"{tally.stack_bytes:,} bytes"
         if tally.stack_excess_bytes:
