@@ -10,10 +10,10 @@ from dataclasses import replace
 
 from harness.checks.why.findings import Cause, Clue
 from harness.checks.why.formulas import OperationKind, Reading
-from harness.checks.why.places import SourcePlace, place_of, variable_of
+from harness.checks.why.places import SourcePlace, locals_of, place_of, variable_of
 from harness.checks.why.runs import TracedRun
 from harness.firmware.lines import Line
-from harness.firmware.scopes import RETURNED, locals_at
+from harness.firmware.scopes import RETURNED
 from harness.firmware.source import assigned_in, code_of
 
 _MOST_LINES = 12  # that are searched on either side of the instruction's own
@@ -150,8 +150,7 @@ def _comparison_with(limit: float) -> str:
 
 def _narrows_by_assignment(run: TracedRun, clue: Clue, code: str, address: int) -> bool:
     """Return whether code without a cast may still put a wider value into a narrow place."""
-    image = run.sites.image
-    widths = {local.name: 8 * local.type.size for local in reversed(locals_at(image.units, image.debug, address))}
+    widths = {local.name: 8 * local.type.size for local in reversed(locals_of(run, address))}
     copied = re.search(r"(?:=|return)\s*(\w+)\s*;", code)
     if copied and copied[1] in widths and widths[copied[1]] <= clue.view.width:
         return False

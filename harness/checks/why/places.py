@@ -2,8 +2,10 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from itertools import dropwhile, islice, pairwise
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -49,6 +51,17 @@ class SourcePlace(NamedTuple):
         return f"{self.where} in {self.function}:  {text}" if text else f"{self.where} in {self.function}"
 
 
+@dataclass
+class _LookedUp:
+    """What has been read of one image's debug information. That is slow, and every check asks the same again."""
+
+    frames: dict[int, list[tuple[Line | None, str]]] = field(default_factory=dict)
+    locals: dict[tuple[int, int | None], list[Local]] = field(default_factory=dict)
+
+
+_looked_up: WeakKeyDictionary[Image, _LookedUp] = WeakKeyDictionary()
+
+
 def place_of(run: TracedRun, moment: int) -> SourcePlace:
     """Return the place of a moment. Code in a library, or without lines, gives the place of its caller."""
     innermost = next(_places(run, moment))
@@ -64,11 +77,19 @@ def callers_of(run: TracedRun, moment: int) -> list[str]:
     ]
 
 
+def locals_of(run: TracedRun, address: int, held_at: int | None = None) -> list[Local]:
+    """Return the variables in scope at an address, innermost first, with the registers that they have at `held_at`."""
+    image = run.sites.image
+    known = _looked_up.setdefault(image, _LookedUp()).locals
+    if (address, held_at) not in known:
+        known[address, held_at] = locals_at(image.units, image.debug, address, held_at)
+    return known[address, held_at]
+
+
 def variable_of(run: TracedRun, at: SourcePlace) -> Local | None:
     """Return the local variable that gets an instruction's result: by the text of its line, or else by its register."""
-    image = run.sites.image
     instruction = run.site(at.moment).instruction
-    visible = locals_at(image.units, image.debug, at.address, instruction.end)
+    visible = locals_of(run, at.address, instruction.end)
     in_register = [
         local for local in visible if instruction.results and local.register == place(instruction.results[0])
     ]
@@ -124,18 +145,27 @@ def _places(run: TracedRun, moment: int) -> Iterator[SourcePlace]:
     image = run.sites.image
     while (symbol := image.function_at(run.site(moment).address)) and is_switch_helper(symbol.name):
         moment -= 1
+    known = _looked_up.setdefault(image, _LookedUp()).frames
     at: int | None = moment
     while at is not None:
         address = run.site(at).address
-        line = _line_of(image, address)
-        for name, call in image.lines.inlined_at(address):
-            is_assembly = line and re.search(r"(?i)\b_*asm_*\b", code_of(line))
-            if not is_assembly:  # an inline function around assembly stands for one instruction of its caller
-                yield SourcePlace(at, line, name, address)
-            line = call
-        symbol = image.function_at(address)
-        yield SourcePlace(at, line, symbol.source_name if symbol else "unknown code", address)
+        if address not in known:
+            known[address] = list(_frames_at(image, address))
+        for line, function in known[address]:
+            yield SourcePlace(at, line, function, address)
         at = run.caller(at)
+
+
+def _frames_at(image: Image, address: int) -> Iterator[tuple[Line | None, str]]:
+    """Yield the line and the function of an address, and then those of each function that it was inlined in."""
+    line = _line_of(image, address)
+    for name, call in image.lines.inlined_at(address):
+        is_assembly = line and re.search(r"(?i)\b_*asm_*\b", code_of(line))
+        if not is_assembly:  # an inline function around assembly stands for one instruction of its caller
+            yield line, name
+        line = call
+    symbol = image.function_at(address)
+    yield line, symbol.source_name if symbol else "unknown code"
 
 
 def _line_of(image: Image, address: int) -> Line | None:

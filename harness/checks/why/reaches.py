@@ -15,10 +15,9 @@ from harness.checks.why import formulas as f
 from harness.checks.why.attribution import attribute
 from harness.checks.why.findings import Cause, Clue
 from harness.checks.why.formulas import Bits, Formula, Operation, OperationKind, Reading, View, Word
-from harness.checks.why.places import SourcePlace, variable_of
+from harness.checks.why.places import SourcePlace, locals_of, variable_of
 from harness.checks.why.runs import TracedRun
 from harness.firmware.lines import Line
-from harness.firmware.scopes import locals_at
 from harness.firmware.source import code_of, stored_through
 from harness.isa.instruction_set import place
 from harness.target.results import Margin
@@ -181,9 +180,8 @@ def _is_signed(run: TracedRun, reach: Reach, at: SourcePlace) -> bool:
     variable = variable_of(run, at)
     dtype = variable.type.dtype if variable else None
     if run.site(reach.moment).stored_bytes:
-        image = run.sites.image
         names = stored_through(code_of(at.line))
-        if pointers := [local for local in locals_at(image.units, image.debug, at.address) if local.name in names]:
+        if pointers := [local for local in locals_of(run, at.address) if local.name in names]:
             dtype = pointers[0].type.element
     width = reach.width
     if dtype is not None and 8 * dtype.itemsize == width:
