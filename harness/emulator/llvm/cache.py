@@ -15,31 +15,32 @@ from pathlib import Path
 import msgspec
 
 from harness.emulator.llvm import compiler
-from harness.emulator.llvm.frame import ExitPoint
-from harness.emulator.llvm.unit import NAME
+from harness.emulator.llvm.frame import FUNCTION_NAME, ExitPoint
 from harness.files import cache_folder
 from harness.native import SOURCE_VERSION
 from harness.native.object_files import LoadedFunction
 
-_MOST_FILES = 500
+_MOST_FILES = 500  # in the folder; the oldest go first
 _DIGEST_BYTES = 32
+
+EdgeKey = tuple[int, int, bool]  # the addresses of the blocks that an edge leaves and enters, and whether it is taken
 
 
 class Unit(msgspec.Struct, eq=False, dict=True):
     """Compiled code, and all that a machine must know to use it. Blocks are given by their addresses."""
 
-    mode: int
-    entries: list[int]
-    edges: list[tuple[int, int, bool]]  # from, to and whether taken, in the order of their counters
-    exits: list[ExitPoint]
-    ram_code: dict[int, bytes]  # of the blocks whose bytes can change
-    margin: int
-    hints: int  # how many
+    mode: int  # the state of the core in which it is valid: see meter.py
+    entries: list[int]  # the blocks at which it can start, by the number that its function takes
+    edges: list[EdgeKey]  # in the order of their counters
+    exits: list[ExitPoint]  # by the number that its function returns
+    ram_code: dict[int, bytes]  # the bytes that were translated, for each block whose bytes can change
+    margin: int  # the most cycles that it can run past its budget
+    hint_count: int
     object_file: bytes
 
     @cached_property
     def loaded(self) -> LoadedFunction:
-        return LoadedFunction(self.object_file, NAME)
+        return LoadedFunction(self.object_file, FUNCTION_NAME)
 
     @cached_property
     def blocks(self) -> set[int]:
@@ -47,7 +48,7 @@ class Unit(msgspec.Struct, eq=False, dict=True):
 
 
 class Shelf:
-    """The units for one key. Of two that have the same entry in the same mode, the later one serves it."""
+    """The units for one key, and their file. Of two units with the same entry in the same mode, the later serves it."""
 
     def __init__(self, key: bytes, folder: Path) -> None:
         self.lock = threading.Lock()  # held by the machine that is compiling
@@ -56,11 +57,13 @@ class Shelf:
         self.units = self._read()
 
     def add(self, unit: Unit) -> None:
+        """Keep a unit, and drop the older ones that are left with no entry to serve."""
         served: set[tuple[int, int]] = set()
         kept: list[Unit] = []
-        for each in [unit, *reversed(self.units)]:
-            if not served.issuperset(entries := {(each.mode, address) for address in each.entries}):
-                kept.insert(0, each)
+        for candidate in [unit, *reversed(self.units)]:
+            entries = {(candidate.mode, address) for address in candidate.entries}
+            if not entries <= served:
+                kept.insert(0, candidate)
                 served |= entries
         self.units = kept
         with contextlib.suppress(OSError):  # without a cache, the next run compiles again
@@ -72,8 +75,8 @@ class Shelf:
             is_ours = not hasattr(os, "getuid") or self._path.stat().st_uid == os.getuid()
         except OSError:
             return []
-        digest, contents = data[:_DIGEST_BYTES], data[_DIGEST_BYTES:]
-        if not is_ours or digest != hashlib.sha256(self._key + contents).digest():
+        contents = data[_DIGEST_BYTES:]
+        if not is_ours or data[:_DIGEST_BYTES] != self._digest(contents):
             return []
         return msgspec.msgpack.decode(contents, type=list[Unit])
 
@@ -82,10 +85,13 @@ class Shelf:
         folder = self._path.parent
         folder.mkdir(parents=True, exist_ok=True)
         draft = folder / f".{self._path.name}.{os.getpid()}"
-        draft.write_bytes(hashlib.sha256(self._key + contents).digest() + contents)
+        draft.write_bytes(self._digest(contents) + contents)
         draft.replace(self._path)
         for old in sorted(folder.iterdir(), key=os.path.getmtime)[:-_MOST_FILES]:
             old.unlink()
+
+    def _digest(self, contents: bytes) -> bytes:
+        return hashlib.sha256(self._key + contents).digest()
 
 
 _shelves: weakref.WeakValueDictionary[tuple[bytes, Path], Shelf] = weakref.WeakValueDictionary()
@@ -93,10 +99,11 @@ _lock = threading.Lock()
 
 
 def shelf_for(*facts: bytes) -> Shelf:
-    """`facts` are all that translated code depends on in the firmware and its core."""
+    """Return the shelf for some firmware. `facts` are all that translated code depends on in it and in its core."""
     parts = [SOURCE_VERSION.encode(), compiler.host().encode(), *facts]
     key = hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in parts)).digest()
     folder = cache_folder("units")
     with _lock:
-        shelf = _shelves[key, folder] = _shelves.get((key, folder)) or Shelf(key, folder)
+        shelf = _shelves.get((key, folder)) or Shelf(key, folder)
+        _shelves[key, folder] = shelf
         return shelf

@@ -1,52 +1,59 @@
 """Write LLVM IR as text, through values that have Python's operators.
 
 Text is several times quicker to make than llvmlite's objects. An operator on a `Value` appends an instruction to the
-function and gives the result, so an instruction's meaning reads like the pseudocode in an architecture's manual.
+function and returns the result, so an instruction's meaning reads like the pseudocode in an architecture's manual.
 """
 
 import contextlib
 import operator
 import re
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 Terms = frozenset[tuple[str, int]]  # the names of values, each with its factor
 
+# The operations that are worked out at once if both operands are constants.
 _FOLDS: dict[str, Callable[[int, int], int]] = {
     "and": operator.and_,
     "or": operator.or_,
     "xor": operator.xor,
     "lshr": operator.rshift,
 }
-_RARELY = (1, 100_000)
+_RARELY = (1, 100_000)  # as the weights of a branch
 _FLOAT_BITS = {"half": 16, "float": 32, "double": 64}
+_MOST_TERMS = 3  # a longer sum is no address, so it is not tracked
 
 
 class FunctionBody:
-    """The body of one function. A line may be a function that gives its text once all code has been seen."""
+    """The lines of IR in one function. A line may be a callable, which gives its text once all code has been seen.
+
+    A `kind` is LLVM's name of a type, such as "i32". Pointers and labels are passed as their names in the IR.
+    """
 
     def __init__(self) -> None:
         self.lines: list[str | Callable[[], str]] = []
-        self.declarations: set[str] = set()
+        self.declarations: set[str] = set()  # the lines that must stand outside the function
         self._names = 0
-        self._known: dict[str, str] = {}  # the names of results that can be used again, by their instructions
-        self._truths: dict[str, str] = {}  # the instructions that give truth values, by their names
+        self._known: dict[str, str] = {}  # the name of each result that can be used again, by its instruction's text
+        self._truths: dict[str, str] = {}  # the text of the instruction behind each truth value, by the value's name
 
     def name(self) -> str:
+        """Return a fresh name for a value or a label."""
         self._names += 1
         return f"%v{self._names}"
 
     def emit(self, kind: str, text: str) -> "Value":
         """Append an instruction whose result depends on its operands alone, unless that result is at hand."""
         if text not in self._known:
-            self._known[text] = name = self.emit_later(kind, text).name
+            name = self.emit_always(kind, text).name
+            self._known[text] = name
             if kind == "i1":
                 self._truths[name] = text
         return Value(self, self._known[text], kind)
 
-    def emit_later(self, kind: str, text: str | Callable[[], str]) -> "Value":
-        """Append any instruction."""
+    def emit_always(self, kind: str, text: str | Callable[[], str]) -> "Value":
+        """Append an instruction even if one with the same text has gone before."""
         name = self.name()
         self.lines.append(f"{name} = {text}" if isinstance(text, str) else lambda: f"{name} = {text()}")
         return Value(self, name, kind)
@@ -66,25 +73,36 @@ class FunctionBody:
         return Value(self, str(number), kind, frozenset(), number)
 
     def real(self, number: float, kind: str) -> "Value":
-        """The number must be one that the type holds exactly."""
+        """Return a float constant. The number must be one that the type holds exactly."""
         return Value(self, f"0x{struct.unpack('<Q', struct.pack('<d', number))[0]:016X}", kind)
+
+    def constant_array(self, name: str, numbers: Sequence[int]) -> str:
+        """Declare an array of 64-bit constants, and return the pointer to it."""
+        listed = ", ".join(f"i64 {number}" for number in numbers)
+        self.declarations.add(f"{name} = private constant [{len(numbers)} x i64] [{listed}]")
+        return name
 
     def call(self, kind: str, function: str, *arguments: "Value", attributes: str = "") -> "Value":
         self.declarations.add(f"declare {kind} @{function}({', '.join(a.kind for a in arguments)}) {attributes}")
-        return self.emit_later(kind, f"call {kind} @{function}({', '.join(map(str, arguments))})")
+        return self.emit_always(kind, f"call {kind} @{function}({', '.join(map(str, arguments))})")
 
     def at(self, pointer: str, offset: "int | Value") -> str:
-        """The pointer that lies so many bytes further on."""
+        """Return the pointer that lies `offset` bytes further on."""
         index = f"i64 {offset}" if isinstance(offset, int) else offset
         return self.emit("ptr", f"getelementptr i8, ptr {pointer}, {index}").name
 
+    def address_of(self, pointer: str) -> "Value":
+        """Return a pointer's host address as an integer."""
+        return Value(self, pointer, "ptr").convert("ptrtoint", "i64")
+
     def load(self, kind: str, pointer: str, aligned: bool = True) -> "Value":
-        return self.emit_later(kind, f"load {kind}, ptr {pointer}{'' if aligned else ', align 1'}")
+        return self.emit_always(kind, f"load {kind}, ptr {pointer}{'' if aligned else ', align 1'}")
 
     def store(self, value: "Value", pointer: str, aligned: bool = True) -> None:
         self.lines.append(f"store {value}, ptr {pointer}{'' if aligned else ', align 1'}")
 
     def start(self, label: str) -> None:
+        """Begin a block of IR. Other code may branch to it, so no earlier result is used again."""
         self.lines.append(f"{label[1:]}:")
         self._known = {}
 
@@ -92,7 +110,11 @@ class FunctionBody:
         self.lines.append(f"br label {label}")
 
     def branch(self, condition: "Value", if_true: str, if_false: str, weights: tuple[int, int] | None = None) -> None:
-        self.lines.append(f"br {condition}, label {if_true}, label {if_false}{weighted(*weights) if weights else ''}")
+        self.lines.append(f"br {condition}, label {if_true}, label {if_false}{_weighted(weights or ())}")
+
+    def switch(self, value: "Value", default: str, cases: Mapping[int, str], weights: Sequence[int] = ()) -> None:
+        """Go to the label that `cases` has for the value. `weights` starts with that of the default."""
+        self.lines.append(switch_text(value, default, cases) + _weighted(weights))
 
     def rarely(self, condition: "Value", label: str) -> None:
         """Go to the label if the condition holds, and otherwise on."""
@@ -102,9 +124,10 @@ class FunctionBody:
 
     @contextlib.contextmanager
     def aside(self, condition: "Value", weights: tuple[int, int] = _RARELY) -> Iterator[None]:
-        """What is emitted inside the with block runs only if the condition holds."""
+        """Make what is emitted inside the with block run only if the condition holds."""
         known = self._known
-        inside, onward = self.name(), self.name()
+        inside = self.name()
+        onward = self.name()
         self.branch(condition, inside, onward, weights)
         self.start(inside)
         yield
@@ -116,13 +139,30 @@ class FunctionBody:
         return "\n".join(line if isinstance(line, str) else line() for line in self.lines)
 
 
-def weighted(*weights: int) -> str:
-    """What tells LLVM how often a branch goes each way."""
+def switch_text(value: "Value", default: str, cases: Mapping[int, str]) -> str:
+    listed = " ".join(f"{value.kind} {number}, label {label}" for number, label in cases.items())
+    return f"switch {value}, label {default} [{listed}]"
+
+
+def width_of(kind: str) -> int:
+    """Return the number of bits in an integer or float type."""
+    return _FLOAT_BITS.get(kind) or int(kind[1:])
+
+
+def signed_word(number: int) -> int:
+    """Return the lowest 32 bits of a number, read as two's complement."""
+    return (number + 2**31) % 2**32 - 2**31
+
+
+def _weighted(weights: Sequence[int]) -> str:
+    """Return the end of a branch instruction that tells LLVM how often it goes each way."""
+    if not weights:
+        return ""
     return ', !prof !{!"branch_weights"' + "".join(f", i32 {weight}" for weight in weights) + "}"
 
 
 class Value:
-    """An integer, which wraps and is unsigned unless a method says otherwise, or a float.
+    """A float or an integer in the IR. An integer wraps, and is unsigned unless a method says otherwise.
 
     An integer also knows itself as `offset` plus a sum of `terms`. Two addresses with the same terms lie a known
     distance apart, and a value without terms is a constant.
@@ -145,14 +185,19 @@ class Value:
 
     @property
     def width(self) -> int:
-        return _FLOAT_BITS.get(self.kind) or int(self.kind[1:])
+        return width_of(self.kind)
 
     @property
     def is_float(self) -> bool:
         return self.kind in _FLOAT_BITS
 
+    @property
+    def is_constant(self) -> bool:
+        """Whether it is an integer whose value is `offset`."""
+        return not self.terms
+
     def _pair(self, other: Any) -> "tuple[Value, Value]":
-        """Both as values of one type. A truth value counts as 0 or 1."""
+        """Return this and another value or number as two values of one type. A truth value counts as 0 or 1."""
         if not isinstance(other, Value):
             if self.is_float:
                 return self, self.code.real(other, self.kind)
@@ -163,13 +208,15 @@ class Value:
         return self, other.zero_extend(self.width) if other.kind == "i1" else other
 
     def binary(self, name: str, other: Any) -> "Value":
+        """Apply one of LLVM's binary instructions. For floats, the "f" is put before its name."""
         a, b = self._pair(other)
-        if name in _FOLDS and not (a.terms or b.terms):
+        if name in _FOLDS and a.is_constant and b.is_constant:
             return self.code.constant(_FOLDS[name](a.offset, b.offset), a.kind)
-        return self.code.emit(a.kind, f"{'f' * a.is_float}{name} {a}, {b.name}")
+        instruction = f"f{name}" if a.is_float else name
+        return self.code.emit(a.kind, f"{instruction} {a}, {b.name}")
 
     def _sum(self, name: str, other: Any, own_factor: int, other_factor: int) -> "Value":
-        """An operation whose result is own_factor * self + other_factor * other."""
+        """Apply an instruction whose result is own_factor * self + other_factor * other, and track its terms."""
         a, b = self._pair(other)
         if a.is_float:
             return a.binary(name, b)
@@ -182,7 +229,7 @@ class Value:
         if not terms:
             return self.code.constant(offset, a.kind)
         result = a.binary(name, b)
-        if len(terms) <= 3:  # a longer sum is no address
+        if len(terms) <= _MOST_TERMS:
             result.terms = terms
             result.offset = offset
         return result
@@ -227,16 +274,20 @@ class Value:
     def __rrshift__(self, other: int) -> "Value":
         return self.code.constant(other, self.kind) >> self
 
-    __radd__, __rmul__, __rand__, __ror__ = __add__, __mul__, __and__, __or__
+    __radd__ = __add__
+    __rmul__ = __mul__
+    __rand__ = __and__
+    __ror__ = __or__
 
     def asr(self, amount: Any) -> "Value":
+        """Shift right, as a signed integer."""
         return self.binary("ashr", amount)
 
     def rotate_right(self, amount: Any) -> "Value":
         return self.intrinsic("fshr", self, self._pair(amount)[1])
 
     def compare(self, predicate: str, other: Any) -> "Value":
-        """The predicates are LLVM's, such as `slt` and `uge`, or for floats `olt` and `uno`."""
+        """Compare by one of LLVM's predicates, such as `slt` and `uge`, or for floats `olt` and `uno`."""
         a, b = self._pair(other)
         return self.code.emit("i1", f"{'f' if a.is_float else 'i'}cmp {predicate} {a}, {b.name}")
 
@@ -247,7 +298,7 @@ class Value:
         return self.compare("une" if self.is_float else "ne", other)
 
     def choose(self, if_true: Any, if_false: Any) -> "Value":
-        """Of a truth value. At least one of the two must be a Value."""
+        """Return `if_true` where this truth value holds, and else `if_false`. At least one of them must be a Value."""
         if isinstance(if_true, Value):
             if_true, if_false = if_true._pair(if_false)
         else:
@@ -255,7 +306,12 @@ class Value:
         return self.code.emit(if_true.kind, f"select {self}, {if_true}, {if_false}")
 
     def convert(self, operation: str, kind: str) -> "Value":
+        """Apply one of LLVM's conversions, such as `bitcast`, unless the value has that type already."""
         return self if kind == self.kind else self.code.emit(kind, f"{operation} {self} to {kind}")
+
+    def as_pointer(self) -> str:
+        """Return the name of a pointer to the host address that this integer holds."""
+        return self.convert("inttoptr", "ptr").name
 
     def zero_extend(self, width: int) -> "Value":
         return self.convert("zext", f"i{width}")
@@ -267,7 +323,7 @@ class Value:
         return self.sign_extend(width) if signed else self.zero_extend(width)
 
     def bits(self, low: int, count: int) -> "Value":
-        """The field of `count` bits that starts at bit `low`."""
+        """Return the field of `count` bits that starts at bit `low`."""
         return (self >> low if low else self).convert("trunc", f"i{count}")
 
     @property
@@ -278,21 +334,19 @@ class Value:
         return self.width - self.intrinsic("ctlz", flag="false")
 
     def clamp(self, least: int, most: int) -> "Value":
-        """Of a signed integer."""
+        """Return this signed integer, held between two limits."""
         return self.intrinsic("smax", least).intrinsic("smin", most)
 
     def intrinsic(self, name: str, *others: Any, flag: str = "") -> "Value":
-        """One of LLVM's functions that give the type that they take."""
-        arguments = [
-            self,
-            *(self._pair(other)[1] for other in others),
-            *([Value(self.code, flag, "i1")] if flag else []),
-        ]
+        """Call one of LLVM's intrinsics whose result has the type of its operands. Some take a `flag` after those."""
+        arguments = [self, *(self._pair(other)[1] for other in others)]
+        if flag:
+            arguments.append(Value(self.code, flag, "i1"))
         return self.code.call(self.kind, f"llvm.{name}.{'f' if self.is_float else 'i'}{self.width}", *arguments)
 
 
 def joined(*parts: Value) -> Value:
-    """The integer whose fields are these, lowest first."""
+    """Return the integer whose fields are these parts, lowest first."""
     width = sum(part.width for part in parts)
     result = parts[0].zero_extend(width)
     low = parts[0].width

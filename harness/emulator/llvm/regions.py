@@ -11,10 +11,12 @@ _MOST_INSTRUCTIONS = 700
 
 @dataclass(eq=False)
 class HotBlocks:
+    """A region: blocks that would be compiled into one unit."""
+
     blocks: list[KnownBlock]
     size: int  # in instructions
     edges: dict[KnownEdge, int] = field(default_factory=dict)  # between its blocks, with how often each has run
-    entries: dict[KnownBlock, None] = field(default_factory=dict)  # the blocks that are reached from outside
+    entries: dict[KnownBlock, None] = field(default_factory=dict)  # the blocks that are reached from outside, in order
 
 
 def regions(counts: Mapping[KnownEdge, int], blocks: Collection[KnownBlock]) -> list[HotBlocks]:
@@ -22,13 +24,14 @@ def regions(counts: Mapping[KnownEdge, int], blocks: Collection[KnownBlock]) -> 
     region_of = {block: HotBlocks([block], len(block.instructions)) for block in blocks}
     # Functions are put together first, so that a full region leaves whole callees out, and not scattered branches.
     for edge in sorted(counts, key=lambda edge: (_is_call_or_return(edge), -counts[edge])):
-        first, second = region_of.get(edge.before), region_of.get(edge.block)
-        if not (first and second) or first is second or edge.before.record.mode != edge.block.record.mode:
+        source = region_of.get(edge.before)
+        destination = region_of.get(edge.block)
+        if source is None or destination is None or source is destination:
             continue
-        if first.size + second.size <= _MOST_INSTRUCTIONS:
-            first.blocks += second.blocks
-            first.size += second.size
-            region_of.update(dict.fromkeys(second.blocks, first))
+        if edge.before.record.mode == edge.block.record.mode and source.size + destination.size <= _MOST_INSTRUCTIONS:
+            source.blocks += destination.blocks
+            source.size += destination.size
+            region_of.update(dict.fromkeys(destination.blocks, source))
     for edge, count in counts.items():
         if region := region_of.get(edge.block):
             if region is region_of.get(edge.before):
@@ -39,5 +42,7 @@ def regions(counts: Mapping[KnownEdge, int], blocks: Collection[KnownBlock]) -> 
 
 
 def _is_call_or_return(edge: KnownEdge) -> bool:
-    last = edge.before.instructions[-1] if edge.taken and edge.before.instructions else None
-    return last is not None and (last.name == "bl" or (last.target is None and last.table is None))
+    if not (edge.taken and edge.before.instructions):
+        return False
+    branch = edge.before.instructions[-1]
+    return branch.name == "bl" or (branch.target is None and branch.table is None)

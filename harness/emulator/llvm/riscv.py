@@ -10,29 +10,33 @@ from collections.abc import Callable
 from harness.emulator.bit_operations import compute, operation_of
 from harness.emulator.llvm.emitter import Declined, Emitter
 from harness.emulator.llvm.ir import Value
-from harness.isa.instruction import X0, Instruction
+from harness.isa.instruction import Instruction
+
+_Operation = Callable[[Value, Value], Value]
 
 
-def _high_word(first_is_signed: bool, second_is_signed: bool) -> Callable[[Value, Value], Value]:
+def _high_word(first_is_signed: bool, second_is_signed: bool) -> _Operation:
     return lambda x, y: (x.extend(64, first_is_signed) * y.extend(64, second_is_signed)).bits(32, 32)
 
 
-def _division(operation: str) -> Callable[[Value, Value], Value]:
+def _division(operation: str) -> _Operation:
+    """Return one of LLVM's divisions or remainders, with RISC-V's results in the cases where the host would trap."""
+
     def divide(x: Value, y: Value) -> Value:
-        overflows = (x == 1 << 31) & (y == -1) & (operation[0] == "s")  # dividing by 1 gives what is wanted then
+        overflows = (x == 1 << 31) & (y == -1) & (operation[0] == "s")  # then dividing by 1 gives the right result
         result = x.binary(operation, ((y == 0) | overflows).choose(1, y))
         return (y == 0).choose(x if operation.endswith("rem") else -1, result)
 
     return divide
 
 
-_OPERATIONS: dict[str, Callable[[Value, Value], Value]] = {
+_OPERATIONS: dict[str, _Operation] = {
     "add": operator.add,
     "sub": operator.sub,
     "and": operator.and_,
     "or": operator.or_,
     "xor": operator.xor,
-    "lsl": lambda x, y: x << (y & 31 if y.terms else y.offset & 31),
+    "lsl": lambda x, y: x << (y.offset & 31 if y.is_constant else y & 31),  # a plain number keeps the terms of x
     "lsr": lambda x, y: x >> (y & 31),
     "asr": lambda x, y: x.asr(y & 31),
     "slt": lambda x, y: x.compare("slt", y).zero_extend(32),
@@ -56,46 +60,68 @@ _COMPARISONS = {"beq": "eq", "bne": "ne", "blt": "slt", "bge": "sge", "bltu": "u
 
 
 def emit(cpu: Emitter, instruction: Instruction) -> None:
-    name, access, immediate = instruction.name, instruction.access, instruction.immediate or 0
-    sources = [cpu.code.constant(0) if register == X0 else cpu[register] for register in instruction.sources]
-    result: Value | int = 0
+    """Emit what a RISC-V instruction does, or decline it."""
+    sources = [cpu.source(register) for register in instruction.sources]
     if instruction.extension == "zcmp":
-        return _move_several(cpu, instruction, sources)
-    if name == "bits":
-        first, second, *_ = (value.zero_extend(64) for value in (*sources, cpu.code.constant(immediate)))
-        result = compute(operation_of(instruction).value, first, second).bits(0, 32)
-    elif name in _OPERATIONS:
-        result = _OPERATIONS[name](sources[0], sources[1] if len(sources) == 2 else cpu.code.constant(immediate))
-    elif name in ("mov", "auipc"):
-        result = sources[0] if instruction.immediate is None else immediate
-    elif name in ("b", "bl", "bx", "blx"):
-        cpu.branch(sources[0] + immediate & ~1 if sources else immediate & 0xFFFF_FFFF)
-        result = instruction.end
-    elif name == "cb":
-        cpu.branch(immediate & 0xFFFF_FFFF, sources[0].compare(_COMPARISONS[instruction.variant], sources[1]))
-    elif access and name == "ldr":
-        result = cpu.load(cpu.reach(), f"i{8 * access.nbytes}").extend(32, not instruction.variant.endswith("u"))
-    elif access and name == "str":
-        cpu.store(cpu.reach(), sources[0].bits(0, 8 * access.nbytes))
-    elif name == "amo":
-        at = cpu.reach()
-        result = cpu.load(at, "i32")
-        cpu.store(at, _OPERATIONS[instruction.variant](result, sources[0]))
-    elif name not in ("fence", "fence.i"):
-        raise Declined
+        _move_several(cpu, instruction, sources)
+        return
+    result = _execute(cpu, instruction, sources)
     for register in instruction.results:
         cpu[register] = result
-    return None
+
+
+def _execute(cpu: Emitter, instruction: Instruction, sources: list[Value]) -> Value | int:
+    """Emit the instruction's branch or access, and return its result, or 0 if it has none."""
+    name = instruction.name
+    immediate = instruction.immediate or 0
+    operands = [*sources, cpu.code.constant(immediate)]  # the constant stands in for a source that is missing
+    if instruction.access:
+        return _transfer(cpu, instruction, sources, bits=8 * instruction.access.nbytes)
+    if name == "bits":
+        first, second = (value.zero_extend(64) for value in operands[:2])
+        result: Value = compute(operation_of(instruction).value, first, second)
+        return result.bits(0, 32)
+    if name in _OPERATIONS:
+        return _OPERATIONS[name](operands[0], operands[1])
+    if name in ("mov", "auipc"):
+        return sources[0] if instruction.immediate is None else immediate
+    if name in ("b", "bl"):
+        cpu.branch(immediate & 0xFFFF_FFFF)
+        return instruction.end
+    if name in ("bx", "blx"):
+        cpu.branch((sources[0] + immediate) & ~1)
+        return instruction.end
+    if name == "cb":
+        cpu.branch(immediate & 0xFFFF_FFFF, sources[0].compare(_COMPARISONS[instruction.variant], sources[1]))
+    elif name not in ("fence", "fence.i"):
+        raise Declined
+    return 0
+
+
+def _transfer(cpu: Emitter, instruction: Instruction, sources: list[Value], bits: int) -> Value | int:
+    if instruction.name == "ldr":
+        return cpu.load(cpu.reach(), f"i{bits}").extend(32, signed=not instruction.variant.endswith("u"))
+    if instruction.name == "str":
+        cpu.store(cpu.reach(), sources[0].bits(0, bits))
+        return 0
+    if instruction.name != "amo":
+        raise Declined
+    memory = cpu.reach()
+    old = cpu.load(memory, "i32")
+    cpu.store(memory, _OPERATIONS[instruction.variant](old, sources[0]))
+    return old
 
 
 def _move_several(cpu: Emitter, instruction: Instruction, sources: list[Value]) -> None:
+    """Emit one of Zcmp's instructions: a push, a pop that may return, or a move of two registers."""
     values = sources
     if access := instruction.access:
-        at = cpu.reach()
+        memory = cpu.reach()
         for number, source in enumerate(sources):
-            cpu.store(at, source, 4 * number)
-        loaded = [cpu.load(at, "i32", 4 * number) for number in range(access.words * access.loads)]
-        values = [*loaded, cpu.code.constant(0)]  # the last is for the a0 of cm.popretz
+            cpu.store(memory, source, 4 * number)
+        if access.loads:
+            values = [cpu.load(memory, "i32", 4 * number) for number in range(access.words)]
+            values.append(cpu.code.constant(0))  # for the a0 of cm.popretz
     for register, value in zip(instruction.results, values, strict=False):
         cpu[register] = value
     if instruction.is_branch:

@@ -8,61 +8,60 @@ from dataclasses import dataclass
 
 from harness.emulator import meter
 from harness.emulator.code import KnownBlock, KnownEdge
-from harness.emulator.llvm import dsp, fpu, laps, riscv, thumb  # noqa: F401  # the first two add to Thumb's meanings
-from harness.emulator.llvm.emitter import Emitter
+from harness.emulator.llvm import dsp, edges, fpu, laps, pseudocode, riscv, thumb
+from harness.emulator.llvm.emitter import Emitter, Meaning
 from harness.emulator.llvm.frame import ExitPoint, Frame, VariableKey
-from harness.emulator.llvm.ir import Value, weighted
-from harness.timing import fetch_memo, hazard3, terms, wait_states
+from harness.emulator.llvm.ir import Value, switch_text
 
-NAME = "unit"
-_MEANINGS = {"thumb": thumb.emit, "rv32": riscv.emit}
-_FEWEST_LAPS, _LONGEST_LAP = 4, 200  # for a loop to get a second copy: on average, and in instructions
+_MEANINGS: dict[str, Meaning] = {"thumb": pseudocode.Dispatcher(thumb.means, dsp.means, fpu.means), "rv32": riscv.emit}
+
+# A loop gets the second copy of laps.py if it has run so many laps on average, and has at most so many instructions.
+_FEWEST_LAPS = 4
+_LONGEST_LAP = 200
 _HEAVIEST = 1 << 30  # of LLVM's branch weights
 
 
 @dataclass(frozen=True)
 class UnitSource:
-    """A unit before it is compiled. Blocks are given by their addresses."""
+    """A unit before it is compiled."""
 
-    text: str
-    entries: list[int]  # by the number that the function takes
-    exits: list[ExitPoint]  # by the number that it returns
-    margin: int
-    hints: int
+    text: str  # a module of LLVM IR
+    entries: list[int]  # the addresses of the blocks at which it can start, by the number that the function takes
+    exits: list[ExitPoint]  # by the number that the function returns
+    margin: int  # the most cycles that it can run past its budget
+    hint_count: int
 
 
 def translate(frame: Frame, entries: Sequence[KnownBlock], counts: Mapping[KnownEdge, int]) -> UnitSource:
-    """`counts` gives the edges to build in, in the order of their counters, and how often each has run."""
+    """Return the unit that can start at `entries`, and has the edges of `counts` built in.
+
+    `counts` is in the order of the edges' counters, and says how often each edge has run.
+    """
     return _Builder(frame, entries, counts).build()
 
 
 class _Builder:
+    """Writes the blocks and edges of one unit into its frame."""
+
     def __init__(self, frame: Frame, entries: Sequence[KnownBlock], counts: Mapping[KnownEdge, int]) -> None:
         self._frame = frame
         self._code = frame.code
+        self._meaning = _MEANINGS[frame.isa.name]
         self._counts = counts
         self._slots = {edge: slot for slot, edge in enumerate(counts)}
-        self._leaving: dict[KnownBlock, list[KnownEdge]] = {block: [] for block in entries}
+        self._leaving: dict[KnownBlock, list[KnownEdge]] = {block: [] for block in entries}  # for every block
         for edge in counts:
             self._leaving.setdefault(edge.block, [])
             self._leaving.setdefault(edge.before, []).append(edge)
-        self._closing = self._edges_that_close_loops()
-        # A unit gives way at the end of a lap, and must be able to take the loop up again.
+        self._closing = _edges_that_close_loops(self._leaving)
+        # A unit whose budget runs out returns where a loop closes, and must be able to take that loop up again.
         self._entries = dict.fromkeys([*entries, *(edge.block for edge in counts if edge in self._closing)])
-        self._constants: set[str] = set()
 
     def build(self) -> UnitSource:
-        code, frame = self._code, self._frame
-        code.lines.append(self._entry_switch)
-        emitters = {block: Emitter(frame, block, _MEANINGS[frame.isa.name]) for block in self._leaving}
-        for block, emitter in emitters.items():
-            code.start(_label(block))
-            emitter.emit()
-            if emitter.ending:
-                self._emit_ending(block, emitter, self._edge_label)
-            else:  # the reference engine finishes this block, and what follows is reached from outside
-                self._entries.update(dict.fromkeys(edge.block for edge in self._leaving[block]))
-            emitter.emit_exits()
+        code = self._code
+        frame = self._frame
+        code.lines.append(self._entry_switch)  # more entries may yet be found
+        emitters = {block: self._emit_block(block) for block in self._leaving}
         for edge in self._counts:
             code.start(self._edge_label(edge))
             if self._is_worth_laps(edge, emitters[edge.block]):
@@ -70,49 +69,38 @@ class _Builder:
             else:
                 self._emit_edge(edge, emitters[edge.block])
                 code.jump(_label(edge.block))
-        text = "\n".join([frame.function(NAME), *sorted(self._constants), *sorted(code.declarations)])
-        return UnitSource(text, [block.address for block in self._entries], frame.exits, self._margin(), frame.hints)
+        text = "\n".join([frame.function(), *sorted(code.declarations)])
+        entries = [block.address for block in self._entries]
+        return UnitSource(text, entries, frame.exits, self._margin(), frame.hint_count)
 
     def _entry_switch(self) -> str:
         first, *others = map(_label, self._entries)
-        cases = " ".join(f"i64 {number}, label {label}" for number, label in enumerate(others, 1))
-        return f"switch i64 %entry, label {first} [{cases}]"
-
-    def _edges_that_close_loops(self) -> set[KnownEdge]:
-        """Every cycle of the graph has one of these: the edges that a depth-first walk finds leading back."""
-        closing: set[KnownEdge] = set()
-        is_open: dict[KnownBlock, bool] = {}
-        for root in self._leaving:
-            walk = [] if root in is_open else [(root, iter(self._leaving[root]))]
-            while walk:
-                block, edges = walk[-1]
-                is_open[block] = True
-                if (edge := next(edges, None)) is None:
-                    is_open[walk.pop()[0]] = False
-                elif edge.block not in is_open:
-                    walk.append((edge.block, iter(self._leaving[edge.block])))
-                elif is_open[edge.block]:
-                    closing.add(edge)
-        return closing
+        return switch_text(Value(self._code, "%entry", "i64"), first, dict(enumerate(others, 1)))
 
     def _margin(self) -> int:
-        """The budget is looked at only where a loop closes. Between two looks, no block runs twice."""
+        # The budget is looked at only where a loop closes. Between two looks, no block runs twice.
         entering: dict[KnownBlock, list[KnownEdge]] = {block: [] for block in self._leaving}
         for edge in self._counts:
             entering[edge.block].append(edge)
-        return sum(self._most_cycles(block, edges) for block, edges in entering.items())
+        return sum(edges.most_cycles(self._frame.core, block, ways_in) for block, ways_in in entering.items())
 
-    def _most_cycles(self, block: KnownBlock, edges: Sequence[KnownEdge]) -> int:
-        """A bound on what it costs to enter the block by one of these edges, and to run it."""
-        prices = (edge.price.cycles + sum(term.cycles for term in edge.price.by_address) for edge in edges)
-        most = max(prices, default=0) + terms.MOST_BY_PREDICTION
-        most += sum(each.if_executed + terms.MOST_BY_OPERANDS * bool(each.by_operands) for each in block.terms)
-        most += sum(terms.MOST_UNALIGNED for each in block.terms if each.unaligned)
-        words = sum(2 + (instruction.access.words if instruction.access else 0) for instruction in block.instructions)
-        return most + wait_states.most_waits(self._frame.core, words)
+    def _weight(self, chosen: Sequence[KnownEdge]) -> int:
+        """Return the weight to tell LLVM for a branch that leads to these edges."""
+        return min(sum(self._counts[edge] for edge in chosen), _HEAVIEST) + 1
 
-    def _weight(self, edges: Sequence[KnownEdge]) -> int:
-        return min(sum(self._counts[edge] for edge in edges), _HEAVIEST) + 1
+    def _edge_label(self, edge: KnownEdge) -> str:
+        return f"%edge{self._slots[edge]}"
+
+    def _emit_block(self, block: KnownBlock) -> Emitter:
+        self._code.start(_label(block))
+        emitter = Emitter(self._frame, block, self._meaning)
+        emitter.emit()
+        if emitter.ending:
+            self._emit_ending(block, emitter, self._edge_label)
+        else:  # the reference engine finishes this block, so what follows is reached from outside
+            self._entries.update(dict.fromkeys(edge.block for edge in self._leaving[block]))
+        emitter.emit_exits()
+        return emitter
 
     def _emit_ending(
         self,
@@ -121,8 +109,8 @@ class _Builder:
         label_of: Callable[[KnownEdge], str],
         before_leaving: Callable[[], None] = lambda: None,
     ) -> None:
-        """Go on to the label of the edge that the block takes, or leave if that edge is not built in."""
-        code, frame = self._code, self._frame
+        """Go on to the label of the edge that the block takes, or leave the unit if that edge is not built in."""
+        code = self._code
         assert emitter.ending
         taken, target = emitter.ending
         end = block.record.end
@@ -130,115 +118,119 @@ class _Builder:
             taken = False
         branching = [edge for edge in self._leaving[block] if edge.taken]
         running_on = [edge for edge in self._leaving[block] if not edge.taken]
-        branch, run_on = code.name(), code.name()
+        if_taken = code.name()
+        if_not_taken = code.name()
         if isinstance(taken, Value):
-            code.branch(taken, branch, run_on, (self._weight(branching), self._weight(running_on)))
+            code.branch(taken, if_taken, if_not_taken, (self._weight(branching), self._weight(running_on)))
         else:
-            code.jump(branch if taken else run_on)
+            code.jump(if_taken if taken else if_not_taken)
+
         if taken is not True:
-            code.start(run_on)
+            code.start(if_not_taken)
             emitter.emit_flags()
             if running_on:
                 code.jump(label_of(running_on[0]))
             else:
                 before_leaving()
-                frame.leave(block, None, end, False, ())
+                self._frame.leave(block, None, end, taken=False)
+
         if taken is not False:
-            code.start(branch)
+            code.start(if_taken)
             emitter.emit_flags()
             unknown = code.name()
             address = target if isinstance(target, Value) else code.constant(target)
-            cases = " ".join(f"i32 {edge.block.address}, label {label_of(edge)}" for edge in branching)
-            weights = weighted(1, *(self._weight([edge]) for edge in branching)) if branching else ""
-            code.lines.append(f"switch {address}, label {unknown} [{cases}]{weights}")
+            cases = {edge.block.address: label_of(edge) for edge in branching}
+            weights = [1, *(self._weight([edge]) for edge in branching)] if branching else []
+            code.switch(address, unknown, cases, weights)
             code.start(unknown)
             before_leaving()
-            frame.leave(block, None, target, True, ())
-
-    def _edge_label(self, edge: KnownEdge) -> str:
-        return f"%edge{self._slots[edge]}"
+            self._frame.leave(block, None, target, taken=True)
 
     def _emit_edge(self, edge: KnownEdge, entered: Emitter) -> list[Value]:
-        """The same steps as `meter.enter`. It gives the conditions on which they have left all state as it was."""
-        code, frame = self._code, self._frame
-        block, price, slot = edge.block, edge.price, self._slots[edge]
+        """Pay for an edge, unless the driver must take it. Return the conditions that `edges.pay_for` returns."""
         if edge in self._closing:
-            self._give_way_if(frame.left().is_negative, edge, entered.dead_at_start)
-        if block.ram_code:
-            self._give_way_if(self._has_changed(block), edge, set())
+            self._leave_before_if(self._frame.cycles_left().is_negative, edge, entered.dead_at_start)
+        if edge.block.ram_code:
+            self._leave_before_if(self._has_changed(edge.block), edge, set())
+        return edges.pay_for(self._frame, edge, self._slots[edge])
 
-        steady = []
-        frame.pay(price.cycles, len(block.instructions))
-        frame.count(slot)
-        for register, cycles in price.by_address:
-            frame.pay(frame.in_flash(frame.get(register)).choose(code.constant(cycles, "i64"), 0))
-        if price.prediction:
-            before = frame.get("predicted"), frame.get("level")
-            waited, *after = hazard3.predict(*price.prediction, *before)
-            frame.pay(waited.zero_extend(64))
-            frame.set("predicted", after[0])
-            frame.set("level", after[1])
-            steady += [old == new for old, new in zip(before, after, strict=True)]
-        if price.guess:
-            steady.append(frame.guess(price.guess))
-        if price.fetches:
-            words = [f"i64 {number}" for number in fetch_memo.edge_table(price.fetches).tolist()]
-            self._constants.add(f"@fetches{slot} = private constant [{len(words)} x i64] [{', '.join(words)}]")
-            steady.append(frame.fetch(f"@fetches{slot}"))
-        frame.note_edge(slot)
-        return steady
-
-    def _give_way_if(self, condition: Value, edge: KnownEdge, dead: set[VariableKey]) -> None:
+    def _leave_before_if(self, condition: Value, edge: KnownEdge, dead: set[VariableKey]) -> None:
         with self._code.aside(condition):
             self._frame.leave(edge.before, None, edge.block.address, edge.taken, dead)
             self._code.start(self._code.name())  # nothing leads here
+
+    def _has_changed(self, block: KnownBlock) -> Value:
+        """Return whether the bytes of a block in RAM differ from those that were translated."""
+        code = self._code
+        pointer = (self._frame.distance(code.constant(block.address)) + block.address).as_pointer()
+        changed = code.constant(0, "i1")
+        for offset in range(0, len(block.ram_code), 8):
+            expected = block.ram_code[offset : offset + 8]
+            found = code.load(f"i{8 * len(expected)}", code.at(pointer, offset), aligned=False)
+            changed = changed | (found != int.from_bytes(expected, "little"))
+        return changed
 
     def _is_worth_laps(self, edge: KnownEdge, first: Emitter) -> bool:
         block = edge.block
         if edge.before is not block or first.ending is None or self._frame.mode & meter.PROFILING:
             return False
-        is_long = self._weight(self._leaving[block]) >= _FEWEST_LAPS * (
-            self._weight(self._leaving[block]) - self._weight([edge])
-        )
-        return is_long and len(block.instructions) <= _LONGEST_LAP and laps.can_vouch_for(edge, first)
+        runs = self._weight(self._leaving[block])
+        departures = runs - self._weight([edge])
+        if runs < _FEWEST_LAPS * departures or len(block.instructions) > _LONGEST_LAP:
+            return False
+        return laps.can_vouch_for(edge, first)
 
     def _emit_laps(self, edge: KnownEdge, first: Emitter) -> None:
-        """A loop's way back, which leads into the block's second copy where it can. See laps.py."""
-        code, frame, block = self._code, self._frame, edge.block
-        left = code.load("i64", "%left")
+        """Emit a loop's way back, which leads into a second copy of the block where it can. See laps.py."""
+        code = self._code
+        frame = self._frame
+        block = edge.block
+        balance = frame.balance()
         steady = self._emit_edge(edge, first)
-        count, proofs = laps.look_ahead(edge, first, self._most_cycles(block, [edge]), steady)
-        run = laps.Laps(frame, self._slots[edge], count, left - code.load("i64", "%left"))
-        lap, spent = code.name(), code.name()
-        code.branch(count == 0, _label(block), lap, (1, 20))
+        count, proofs = laps.look_ahead(edge, first, edges.most_cycles(frame.core, block, [edge]), steady)
+        vouched = laps.Laps(frame, self._slots[edge], count, price=balance - frame.balance())
+        next_lap = code.name()
+        no_laps_left = code.name()
+        code.branch(count == 0, _label(block), next_lap, (1, 20))
 
-        code.start(lap)
-        second = Emitter(frame, block, _MEANINGS[frame.isa.name], proofs)
+        code.start(next_lap)
+        second = Emitter(frame, block, self._meaning, proofs)
         second.emit()
-        labels = {each: code.name() for each in self._leaving[block]}
-        self._emit_ending(block, second, labels.__getitem__, run.settle)
-        second.emit_exits(run.settle)
-        for each, label in labels.items():
+        labels = {way_on: code.name() for way_on in self._leaving[block]}
+        self._emit_ending(block, second, labels.__getitem__, vouched.settle)
+        second.emit_exits(vouched.settle)
+        for way_on, label in labels.items():
             code.start(label)
-            if each is edge:
-                code.branch(run.count_down(), spent, lap, (1, 1000))
+            if way_on is edge:
+                code.branch(vouched.count_down(), no_laps_left, next_lap, (1, 1000))
             else:
-                run.settle()
-                code.jump(self._edge_label(each))
-        code.start(spent)
-        run.settle(overshot=True)
+                vouched.settle()
+                code.jump(self._edge_label(way_on))
+
+        code.start(no_laps_left)
+        vouched.settle(overshot=True)
         self._emit_edge(edge, first)
         code.jump(_label(block))
 
-    def _has_changed(self, block: KnownBlock) -> Value:
-        code = self._code
-        pointer = (self._frame.distance(code.constant(block.address)) + block.address).convert("inttoptr", "ptr").name
-        changed = code.constant(0, "i1")
-        for offset in range(0, len(block.ram_code), 8):
-            piece = block.ram_code[offset : offset + 8]
-            now = code.load(f"i{8 * len(piece)}", code.at(pointer, offset), aligned=False)
-            changed = changed | (now != int.from_bytes(piece, "little"))
-        return changed
+
+def _edges_that_close_loops(leaving: Mapping[KnownBlock, list[KnownEdge]]) -> set[KnownEdge]:
+    """Return the edges that a depth-first walk finds leading back. Every cycle of the graph has one of them."""
+    closing: set[KnownEdge] = set()
+    is_on_path: dict[KnownBlock, bool] = {}  # for each block that has been reached
+    for root in leaving:
+        path = [] if root in is_on_path else [(root, iter(leaving[root]))]
+        while path:
+            block, untried = path[-1]
+            is_on_path[block] = True
+            edge = next(untried, None)
+            if edge is None:
+                is_on_path[block] = False
+                path.pop()
+            elif edge.block not in is_on_path:
+                path.append((edge.block, iter(leaving[edge.block])))
+            elif is_on_path[edge.block]:
+                closing.add(edge)
+    return closing
 
 
 def _label(block: KnownBlock) -> str:
