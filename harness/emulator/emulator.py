@@ -22,7 +22,7 @@ from harness.emulator.main_thread import MainThread
 from harness.emulator.memory_map import memory_map, pico_of
 from harness.emulator.pages import PageKind
 from harness.emulator.profiler import Profiler
-from harness.emulator.system import bars, nvic, places
+from harness.emulator.system import nvic, places
 from harness.emulator.system.chip import State, Surroundings, System
 from harness.emulator.system.paths import InterruptPath
 from harness.emulator.system.peripherals import Permission
@@ -425,9 +425,7 @@ class Emulator(Target):
             self._chip.peripherals.write_settings(address, data)
         else:
             self._chip.cpu.memory.write_checked(address, data)
-            if (registers := self._chip.around.registers).transfers:
-                registers.transfers = bars.without(registers.transfers, address, len(data))
-                self._chip.peripherals.set_bars()
+            self._chip.peripherals.note_filled(address, len(data))
             if (before := self._chip.around.uncleared) and self._chip.cpu.memory.kind(address) == PageKind.RAM:
                 self._chip.around.uncleared = uncleared.after_write(before, self._chip.cpu, address, len(data))
 

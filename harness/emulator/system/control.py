@@ -9,29 +9,28 @@ from harness.emulator.machine import Stopped
 from harness.emulator.memory import Memory
 from harness.emulator.system import mpu, nvic
 from harness.emulator.system.state import Registers
-from harness.emulator.system.timers import CYCLE_COUNTER, TIMER_REGISTERS
+from harness.emulator.system.timers import CYCLE_COUNTER, TIMER_REGISTERS, Ramp
 from harness.isa.cores import Core
 
 SETTINGS = range(0xE000_E100, 0xE000_F000)  # the host may read and write these like memory
 
-SCR, FPCCR, FPCAR = 0xE000_ED10, 0xE000_EF34, 0xE000_EF38
-SLEEPONEXIT, SEVONPEND = 1 << 1, 1 << 4  # in SCR
-ASPEN, LSPEN, _LSPACT = 1 << 31, 1 << 30, 1  # in FPCCR
+SCR = 0xE000_ED10
+SLEEPONEXIT = 1 << 1  # in SCR, like the next
+SEVONPEND = 1 << 4
+FPCCR = 0xE000_EF34
+ASPEN = 1 << 31  # in FPCCR, like the next two
+LSPEN = 1 << 30
+_LSPACT = 1
+FPCAR = 0xE000_EF38
 
-_CPUID, _VTOR = 0xE000_ED00, 0xE000_ED08
-_DEMCR, _TRCENA = 0xE000_EDFC, 1 << 24
+_CPUID = 0xE000_ED00
+_VTOR = 0xE000_ED08
+_TABLE_ALIGNMENT = 128
+_DEMCR = 0xE000_EDFC
+_TRCENA = 1 << 24  # in DEMCR
 _AT_RESET = {FPCCR: ASPEN | LSPEN}
-_CPUIDS = {
-    "cortex-m0": 0x410C_C200,
-    "cortex-m0plus": 0x410C_C601,
-    "cortex-m3": 0x412F_C231,
-    "cortex-m4": 0x410F_C241,
-    "cortex-m7": 0x411F_C272,
-    "cortex-m23": 0x411C_D200,
-    "cortex-m33": 0x410F_D214,
-}
-_MVFRS = (0xE000_EF40, 0xE000_EF44)  # tell start-up code which FPU there is
-_FPUS = {
+_MVFRS = (0xE000_EF40, 0xE000_EF44)  # these tell start-up code which FPU there is
+_MVFRS_BY_FPU = {
     "fpv4-sp-d16": (0x1011_0021, 0x1100_0011),
     "fpv5-sp-d16": (0x1011_0021, 0x1100_0011),
     "fpv5-d16": (0x1011_0221, 0x1200_0011),
@@ -43,21 +42,23 @@ class ResetRequested(Stopped):
 
 
 class Control:
+    """Reads and writes the core's own registers. Their state is in the `Registers` that each method is given."""
+
     def __init__(self, core: Core, memory: Memory, register_file: Array, vector_table: int | None) -> None:
         self._memory = memory
         self._register_file = register_file
         self._first_table = vector_table
-        self._identity = {
-            _CPUID: _CPUIDS.get(core.cpu, 0),
-            **dict(zip(_MVFRS, _FPUS.get(core.fpu or "", (0, 0)), strict=True)),
-        }
-        self._absent = _absent_registers(core) - ({_VTOR} if memory.layout.pico else set())
+        self._constants = dict(zip(_MVFRS, _MVFRS_BY_FPU.get(core.fpu or "", (0, 0)), strict=True))
+        self._constants[_CPUID] = core.cpuid
+        self._absent = _absent_registers(core)
+        if memory.layout.pico:
+            self._absent.discard(_VTOR)
 
     def read(self, address: int, registers: Registers, now: int) -> int:
         if address in self._absent:
             return 0
         if address in TIMER_REGISTERS:
-            return registers.timers.read(address, now, _is_tracing(registers))
+            return registers.timers.read(address, now)
         if address in nvic.REGISTERS:
             return registers.nvic.read(address, int(self._register_file[r.IPSR]))
         if address in mpu.REGISTERS:
@@ -66,10 +67,10 @@ class Control:
             return setting(registers, FPCCR) & ~_LSPACT | bool(self._register_file[r.LAZY_FRAME])
         if address == _VTOR:
             return self._table(registers) or 0
-        return self._identity.get(address, setting(registers, address))
+        return self._constants.get(address, setting(registers, address))
 
     def write(self, address: int, value: int, mask: int, registers: Registers, now: int) -> bool:
-        """Write the bits of `mask`. It gives True if that may have changed when the next exception comes."""
+        """Write the bits of `mask`. Return True if that may have changed when the next exception comes."""
         if address in self._absent:
             return False
         if address in nvic.REGISTERS:
@@ -88,40 +89,46 @@ class Control:
                 file[r.FPSCR] = new & r.FLOAT_MODES
         elif address == FPCCR and not new & _LSPACT:  # a kernel drops the context of a task that has ended
             file[r.LAZY_FRAME] = 0
+        elif address == _DEMCR:
+            registers.timers.set_tracing(bool(new & _TRCENA), now)
         elif address in TIMER_REGISTERS:
-            registers.timers.write(address, new, now, _is_tracing(registers))
+            registers.timers.write(address, new, now)
             return True
         return False
 
+    def ramp(self, address: int, registers: Registers) -> Ramp | None:
+        """Return how a register goes on that has just been read, if it belongs to a timer that runs."""
+        return registers.timers.ramp(address)
+
     def can_be_stuck(self, address: int) -> bool:
-        """Whether a loop that reads the same value from a register may wait for something that is not modelled."""
+        """Return whether a loop that reads one value from a register may wait for something that is not modelled."""
         return address not in SETTINGS and address not in TIMER_REGISTERS
 
     def vector(self, number: int, registers: Registers) -> int | None:
-        """An exception's entry in the vector table that is in use, if there is one."""
+        """Return an exception's entry in the vector table that is in use, if there is one."""
         table = self._table(registers)
         if table is None or not self._memory.holds(table + 4 * number, 4):
             return None
         return self._memory.read_word(table + 4 * number)
 
     def _table(self, registers: Registers) -> int | None:
-        """Chips show the flash that they boot from at address 0, so that stands for the image's own table."""
-        return registers.values.get(_VTOR, 0) & -128 or self._first_table
+        """Return the vector table's address. Chips show their boot flash at 0, so that stands for the image's table."""
+        return registers.values.get(_VTOR, 0) & -_TABLE_ALIGNMENT or self._first_table
 
 
 def setting(registers: Registers, address: int) -> int:
-    """What one of the core's plain registers holds."""
+    """Return what one of the core's plain registers holds."""
     return registers.values.get(address, _AT_RESET.get(address, 0))
 
 
-def _is_tracing(registers: Registers) -> bool:
-    return bool(registers.values.get(_DEMCR, 0) & _TRCENA)
-
-
-def _absent_registers(core: Core) -> frozenset[int]:
-    """The registers that this core lacks or cannot change. They read as zero, and ignore what is written."""
-    places = {*(() if core.fpu else (r.CPACR, r.FPDSCR)), *((r.CCR,) if core.is_baseline else ())}
-    absent = {address for address, place in r.MEMORY_MAPPED.items() if place in places}
-    absent |= CYCLE_COUNTER if core.is_baseline else set()
-    absent |= set() if core.fpu else {FPCCR, FPCAR}
-    return frozenset(absent | ({_VTOR, *mpu.REGISTERS} if core.cpu == "cortex-m0" else set()))
+def _absent_registers(core: Core) -> set[int]:
+    """Return the registers that this core lacks or cannot change. They read as zero, and ignore what is written."""
+    address_by_place = {place: address for address, place in r.MEMORY_MAPPED.items()}
+    absent = set()
+    if not core.fpu:
+        absent |= {address_by_place[r.CPACR], address_by_place[r.FPDSCR], FPCCR, FPCAR}
+    if core.is_baseline:
+        absent |= {address_by_place[r.CCR], *CYCLE_COUNTER}
+    if core.is_minimal:
+        absent |= {_VTOR, *mpu.REGISTERS}
+    return absent

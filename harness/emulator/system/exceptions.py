@@ -1,6 +1,6 @@
 """Enter and leave Cortex-M's exceptions: the frame on the stack, EXC_RETURN, and what both cost.
 
-It works on the register file between two blocks, so it is the same for both engines.
+This works on the register file between two blocks, so it is the same for both engines.
 Source: Armv7-M Architecture Reference Manual (DDI 0403E), B1.5.6 to B1.5.8. The cycles are from Arm's Technical
 Reference Manuals, and leaving is taken to cost as much as entering.
 """
@@ -16,80 +16,79 @@ from harness.emulator.system.control import ASPEN, FPCAR, FPCCR, LSPEN, setting
 from harness.emulator.system.peripherals import Peripherals
 from harness.emulator.system.stacks import Stacks
 from harness.emulator.system.state import Surroundings
+from harness.isa.cores import Core
 from harness.isa.instruction import LR, S0, SP
 
-_ENTRY_CYCLES = {"cortex-m0": 16, "cortex-m0plus": 15}
-_USUAL_ENTRY_CYCLES = 12
 _TAIL_CHAIN_CYCLES = 6  # in place of leaving one handler and entering the next; a baseline core is charged an entry
 
 _FRAME = struct.Struct("<8I")  # r0 to r3, r12, lr, the return address and xPSR
-_FLOAT_FRAME_BYTES = 104  # with s0 to s15, FPSCR and a spare word
-_THUMB, _PADDED, _IT_STATE, _FLAGS, _NUMBER = 1 << 24, 1 << 9, 0x0600_FC00, 0xF80F_0000, 0x1FF  # in a stacked xPSR
-_TO_PROCESS_STACK, _TO_THREAD, _NO_FLOATS = 4, 8, 16  # in EXC_RETURN
-_RETURN = 0xFFFF_FFE1
-_SECURE = 0x40  # Armv8-M's EXC_RETURN clears this bit and the lowest in firmware for the Non-secure state
-_WAYS = (0, _TO_THREAD, _TO_THREAD | _TO_PROCESS_STACK)
+_FLOATS = struct.Struct("<17I")  # s0 to s15 and FPSCR, which may follow those
+_FLOAT_FRAME_BYTES = _FRAME.size + _FLOATS.size + 4  # with a spare word
+
+# The fields of the xPSR in a frame.
+_FLAGS = 0xF80F_0000
+_IT_STATE = 0x0600_FC00
+_THUMB = 1 << 24
+_PADDED = 1 << 9  # a word was skipped to align the frame
+_NUMBER = 0x1FF  # of the exception whose handler was interrupted
+
+# EXC_RETURN, the value in a handler's link register, and the bits in it that say where to return to.
+_EXC_RETURN = 0xFFFF_FFE1
+_TO_PROCESS_STACK = 4
+_TO_THREAD = 8
+_NO_FLOATS = 16
+_SECURE = 0x40  # Armv8-M clears this bit and the lowest in firmware for the Non-secure state
 
 
 class Exceptions:
+    """Stacks and unstacks the core's registers as an exception does."""
+
     def __init__(self, cpu: Cpu, peripherals: Peripherals, stacks: Stacks) -> None:
+        self.returns = _return_addresses(cpu.core)  # where a branch to a valid EXC_RETURN arrives
+        self.count = 0  # how many this run has entered
+        self.taken = 0  # a bit for each exception's number that was entered since the caller last cleared this
         self._cpu = cpu
         self._peripherals = peripherals
         self._stacks = stacks
-        self._entry_cycles = _ENTRY_CYCLES.get(cpu.core.family, _USUAL_ENTRY_CYCLES)
+        self._entry_cycles = cpu.core.exception_entry_cycles
         self._chain_cycles = self._entry_cycles if cpu.core.is_baseline else _TAIL_CHAIN_CYCLES
-        kinds = [way | floats for way in _WAYS for floats in {_NO_FLOATS, 0 if cpu.core.fpu else _NO_FLOATS}]
-        states = [0, _SECURE] if cpu.core.family == "cortex-m33" else [0]
-        # Where a branch to a valid EXC_RETURN arrives.
-        self.returns = frozenset((_RETURN - 1 | kind) & ~state for kind in kinds for state in states)
-        self.count = 0  # of those that this run has entered
-        self.taken = 0  # the set of exceptions that have been entered since this was last cleared
+
+    def has_handler(self, number: int) -> bool:
+        return bool((self._peripherals.control.vector(number, self._peripherals.registers) or 0) & 1)
 
     def enter(self, number: int, around: Surroundings) -> None:
         """Take an exception before the next block."""
         self._cpu.meter.cycles += self._entry_cycles + self._push(number, around)
 
     def leave(self, around: Surroundings) -> bool:
-        """The handler has branched to one of `returns`. It gives False if the core goes on into another handler."""
-        cpu, controller = self._cpu, around.registers.nvic
-        cycles = self._pop(cpu.position.pc, around)
-        if (number := controller.due(cpu.registers)) is None:
-            cpu.meter.cycles += self._entry_cycles + cycles
+        """Leave a handler that has branched to one of `returns`. Return False if the core goes on into another."""
+        cpu = self._cpu
+        unstacking_cycles = self._pop(cpu.position.pc, around)
+        number = around.registers.nvic.due(cpu.registers)
+        if number is None:
+            cpu.meter.cycles += self._entry_cycles + unstacking_cycles
             return True
         # A core skips the unstacking and the stacking. To do both leaves the same registers and the same frame.
-        stacking = self._push(number, around)
-        if cycles and not stacking:
+        stacking_cycles = self._push(number, around)
+        if unstacking_cycles and not stacking_cycles:
             self._save_floats_now()
         cpu.meter.cycles += self._chain_cycles
         return False
 
     def _push(self, number: int, around: Surroundings) -> int:
-        """It gives the cycles that the FPU's registers have cost."""
-        cpu, registers, position = self._cpu, self._cpu.registers, self._cpu.position
+        """Stack a frame and go to an exception's handler. Return the cycles that the FPU's registers have cost."""
+        cpu = self._cpu
+        registers = cpu.registers
         handler = self._handler(number)
-        settings = setting(self._peripherals.registers, FPCCR)
-        control, pointer, interrupted = int(registers[r.CONTROL]), int(registers[SP]), int(registers[r.IPSR])
-        has_floats = bool(control & r.FPCA and settings & ASPEN)
-        size = _FLOAT_FRAME_BYTES if has_floats else _FRAME.size
-        frame = pointer - size & -8
-        self._stacks.reach(frame, around, f"the frame of {nvic.name_of(number)}")
-        self._check_frame(frame, size, Barred.WRITE)
-        status = int(registers[r.APSR]) | _THUMB | _PADDED * bool(pointer & 4) | interrupted
-        words = *registers[:4].tolist(), registers[12], registers[LR], position.pc, status
-        cpu.memory.write(frame, _FRAME.pack(*words))
-        around.interrupted[frame] = Position.from_buffer_copy(position)
-        registers[SP] = frame
+        control = int(registers[r.CONTROL])
+        has_floats = bool(control & r.FPCA and setting(around.registers, FPCCR) & ASPEN)
+        frame = self._write_frame(number, _FLOAT_FRAME_BYTES if has_floats else _FRAME.size, around)
+        cycles = self._push_floats(frame + _FRAME.size, around) if has_floats else 0
 
-        cycles = 0
-        if has_floats:
-            registers[r.LAZY_FRAME] = around.registers.values[FPCAR] = frame + _FRAME.size
-            registers[r.LAZY_FPSCR] = registers[r.FPSCR]
-            registers[r.FPSCR] = registers[r.FPDSCR]
-            if not settings & LSPEN:
-                self._save_floats_now()
-                cycles = FLOAT_FRAME_CYCLES
-        way = 0 if interrupted else _TO_THREAD | _TO_PROCESS_STACK * bool(control & r.SPSEL)
-        registers[LR] = _RETURN | way | _NO_FLOATS * (not has_floats)
+        exc_return = _EXC_RETURN if has_floats else _EXC_RETURN | _NO_FLOATS
+        if not registers[r.IPSR]:
+            exc_return |= _TO_THREAD | (_TO_PROCESS_STACK if control & r.SPSEL else 0)
+        registers[LR] = exc_return
         registers[r.IPSR] = number
         registers[r.CONTROL] = control & ~r.FPCA
         if control & r.SPSEL:
@@ -103,9 +102,37 @@ class Exceptions:
         cpu.jump(handler)
         return cycles
 
+    def _write_frame(self, number: int, size: int, around: Surroundings) -> int:
+        """Put the core's registers into a new frame of `size` bytes, and return its address."""
+        cpu = self._cpu
+        registers = cpu.registers
+        pointer = int(registers[SP])
+        frame = pointer - size & -8
+        self._stacks.reach(frame, around, f"the frame of {nvic.name_of(number)}")
+        self._check_frame(frame, size, Barred.WRITE)
+        status = int(registers[r.APSR]) | _THUMB | (_PADDED if pointer & 4 else 0) | int(registers[r.IPSR])
+        words = *registers[:4].tolist(), registers[12], registers[LR], cpu.position.pc, status
+        cpu.memory.write(frame, _FRAME.pack(*words))
+        around.interrupted[frame] = Position.from_buffer_copy(cpu.position)
+        registers[SP] = frame
+        return frame
+
+    def _push_floats(self, address: int, around: Surroundings) -> int:
+        """Save the FPU's registers at an address, or leave that to the next float instruction. Return the cycles."""
+        registers = self._cpu.registers
+        registers[r.LAZY_FRAME] = around.registers.values[FPCAR] = address
+        registers[r.LAZY_FPSCR] = registers[r.FPSCR]
+        registers[r.FPSCR] = registers[r.FPDSCR]
+        if setting(around.registers, FPCCR) & LSPEN:
+            return 0
+        self._save_floats_now()
+        return FLOAT_FRAME_CYCLES
+
     def _pop(self, code: int, around: Surroundings) -> int:
-        """It gives the cycles that the FPU's registers have cost."""
-        cpu, registers, controller = self._cpu, self._cpu.registers, around.registers.nvic
+        """Unstack the frame that the EXC_RETURN `code` names. Return the cycles that the FPU's registers have cost."""
+        cpu = self._cpu
+        registers = cpu.registers
+        controller = around.registers.nvic
         number = int(registers[r.IPSR])
         if not number:
             raise Stopped(f"jump to {code:#010x}, which returns from an exception, outside any handler")
@@ -127,9 +154,9 @@ class Exceptions:
         registers[12], registers[LR] = saved[4:]
         registers[r.APSR] = status & _FLAGS
         registers[r.IPSR] = resumed
-        cycles = self._pop_floats(frame + _FRAME.size if size == _FLOAT_FRAME_BYTES else None)
+        cycles = self._pop_floats(None if code & _NO_FLOATS else frame + _FRAME.size)
 
-        pointer = frame + size + 4 * bool(status & _PADDED)
+        pointer = frame + size + (4 if status & _PADDED else 0)
         position = around.interrupted.pop(frame, None)
         if code & _TO_PROCESS_STACK:
             registers[r.OTHER_SP] = pointer
@@ -144,7 +171,7 @@ class Exceptions:
         return cycles
 
     def _pop_floats(self, address: int | None) -> int:
-        """Restore s0 to s15 and FPSCR from an address, or leave the FPU to code that has not used it."""
+        """Restore the FPU's registers from an address, or with None go back to code without any. Return the cycles."""
         registers = self._cpu.registers
         if address is None:
             registers[r.CONTROL] &= r.NPRIV | r.SPSEL
@@ -156,7 +183,7 @@ class Exceptions:
             registers[r.LAZY_FRAME] = 0
             registers[r.FPSCR] = registers[r.LAZY_FPSCR]
             return 0
-        *registers[S0 : S0 + 16], registers[r.FPSCR] = struct.unpack("<17I", self._cpu.memory.read(address, 68))
+        *registers[S0 : S0 + 16], registers[r.FPSCR] = _FLOATS.unpack(self._cpu.memory.read(address, _FLOATS.size))
         return FLOAT_FRAME_CYCLES
 
     def _save_floats_now(self) -> None:
@@ -173,9 +200,20 @@ class Exceptions:
                 self._peripherals.check_access(address, access, None)
 
     def _handler(self, number: int) -> int:
+        """Return the address of an exception's handler, or raise Stopped."""
         entry = self._peripherals.control.vector(number, self._peripherals.registers)
         if entry is None:
             raise Stopped(f"{nvic.name_of(number)} is raised, but there is no vector table with an entry for it")
         if not entry & 1 or not self._cpu.memory.holds_code(entry - 1):
             raise Stopped(f"{nvic.name_of(number)} is raised, but its vector, {entry:#010x}, points at no handler")
         return entry - 1
+
+
+def _return_addresses(core: Core) -> frozenset[int]:
+    """Return every EXC_RETURN that is valid on a core, without its lowest bit."""
+    codes = [_EXC_RETURN - 1 | _NO_FLOATS | way for way in (0, _TO_THREAD, _TO_THREAD | _TO_PROCESS_STACK)]
+    if core.fpu:
+        codes += [code & ~_NO_FLOATS for code in codes]
+    if core.is_armv8m:
+        codes += [code & ~_SECURE for code in codes]
+    return frozenset(codes)

@@ -11,7 +11,7 @@ from harness.firmware.symbols import last_word
 
 
 def addresses(image: Image, place: object) -> list[int]:
-    """The starts of a function, inlined copies included, or of the statements on `file:line`."""
+    """Return the starts of a function, inlined copies included, or of the statements on `file:line`."""
     if not isinstance(place, str):
         raise HarnessError(f"expected a function's name or 'file.c:line', got {place!r}")
     if line := re.fullmatch(r"(.+):(\d+)", place):
@@ -31,23 +31,13 @@ def addresses(image: Image, place: object) -> list[int]:
 
 
 def exception_of(chip: System, image: Image, interrupt: object) -> int:
-    """The exception's number for a handler's name, or for an interrupt's number as CMSIS counts them."""
+    """Return the exception's number for a handler's name, or for an interrupt's number as CMSIS counts them."""
     if not chip.cpu.isa.traits.has_vector_table:
         raise HarnessError("the emulator delivers no interrupt on RISC-V; call the handler's work as a function")
-    registers, control = chip.around.registers, chip.peripherals.control
-    table: list[int] = []
-    while len(table) < nvic.EXCEPTIONS and (entry := control.vector(len(table), registers)) is not None:
-        if len(table) >= nvic.FIRST_IRQ and entry and not (entry & 1 and chip.cpu.memory.holds_code(entry - 1)):
-            break
-        table.append(entry)
-    raisable = [
-        n
-        for n in (nvic.NMI, nvic.PENDSV, nvic.SYSTICK, *range(nvic.FIRST_IRQ, len(table)))
-        if n < len(table) and table[n] & 1
-    ]
+    handlers = _handlers(chip)
     if isinstance(interrupt, str):
         pointer = image.code_pointer(image.function(interrupt).address)
-        found = [number for number in raisable if table[number] == pointer]
+        found = [number for number, handler in handlers.items() if handler == pointer]
         if len(found) == 1:
             return found[0]
         if found:
@@ -60,6 +50,21 @@ def exception_of(chip: System, image: Image, interrupt: object) -> int:
         )
     if isinstance(interrupt, bool) or not isinstance(interrupt, numbers.Integral):
         raise HarnessError(f"expected the name of an interrupt's handler, or its number, got {interrupt!r}")
-    if int(interrupt) + nvic.FIRST_IRQ not in raisable:
+    if int(interrupt) + nvic.FIRST_IRQ not in handlers:
         raise HarnessError(f"{image.name} has no handler for interrupt {interrupt}; they count from 0, as IRQn does")
     return int(interrupt) + nvic.FIRST_IRQ
+
+
+def _handlers(chip: System) -> dict[int, int]:
+    """Return the pointer to the handler of each exception that a test may raise, by the exception's number."""
+    handlers = {}
+    for number in (nvic.NMI, nvic.PENDSV, nvic.SYSTICK, *range(nvic.FIRST_IRQ, nvic.EXCEPTIONS)):
+        entry = chip.peripherals.control.vector(number, chip.around.registers)
+        if entry is None:
+            break
+        # The table does not state its length. It ends at the first word that is neither empty nor a pointer to code.
+        if number >= nvic.FIRST_IRQ and entry and not (entry & 1 and chip.cpu.memory.holds_code(entry - 1)):
+            break
+        if entry & 1:
+            handlers[number] = entry
+    return handlers

@@ -6,9 +6,9 @@ from harness.emulator.system import control, nvic
 from harness.emulator.system.peripherals import Peripherals, Permission
 from harness.emulator.system.state import End, Sleep
 
-MOST_WAKES = 20_000  # of a main thread that is on its way to some place
+MOST_WAKES = 20_000  # a main thread that wakes more often on its way to some place has hung
 
-_MOST_LOOKS = 300
+_MOST_LOOKS = 300  # so often, start-up wakes for no reason
 _WAITS = {
     Sleep.WFI: "`wfi` waits for an interrupt",
     Sleep.WFE: "`wfe` waits for an event",
@@ -17,6 +17,8 @@ _WAITS = {
 
 
 class Sleeper:
+    """Moves the meter on from one timer's interrupt to the next, until one wakes the core."""
+
     def __init__(self, cpu: Cpu, peripherals: Peripherals) -> None:
         self.wakes = 0  # in this row
         self.most_wakes = MOST_WAKES
@@ -24,8 +26,9 @@ class Sleeper:
         self._peripherals = peripherals
 
     def wait(self, sleep: Sleep, now: int, until: int | None, to_sleep: bool) -> End | None:
-        """Let time pass until something wakes the core. If the run ends first, as in `Chip.advance`, it gives why."""
-        meter, peripherals = self._cpu.meter, self._peripherals
+        """Let time pass until the core wakes. If the `Leg` with these `until` and `to_sleep` ends first, return how."""
+        meter = self._cpu.meter
+        peripherals = self._peripherals
         while not self._is_woken(sleep, now):
             if to_sleep:
                 return End.ASLEEP
@@ -33,7 +36,8 @@ class Sleeper:
             if until is not None and (due is None or until < due):
                 meter.cycles += max(until - now, 0)
                 return End.TIME
-            self.wakes += until is None and (sleep is Sleep.SPIN or peripherals.access is not Permission.CALL)
+            if until is None and (sleep is Sleep.SPIN or peripherals.access is not Permission.CALL):
+                self.wakes += 1  # a run for a set time ends anyway, and a call may sleep for up to max_cycles
             if due is None and self._looks_again(sleep):
                 break
             if due is None or self.wakes > self.most_wakes:
@@ -59,18 +63,22 @@ class Sleeper:
         return registers.nvic.due(self._cpu.registers, despite_primask=sleep is Sleep.WFI) is not None
 
     def _never_wakes(self, sleep: Sleep, is_ticking: bool) -> Hung:
-        cpu, controller = self._cpu, self._peripherals.registers.nvic
+        cpu = self._cpu
+        controller = self._peripherals.registers.nvic
         site = cpu.position.pc - (0 if sleep is Sleep.SPIN else cpu.isa.wait_bytes)
         if disabled := controller.pending & ~controller.enabled:
             why = f"; {nvic.name_of(disabled.bit_length() - 1)} is pending, but not enabled"
         elif is_ticking:
             why = f", and {self.most_wakes:,} ticks have led nowhere; run_for() passes a longer time"
+        elif sleep is Sleep.SPIN:
+            why = ""
         else:
-            why = "" if sleep is Sleep.SPIN else ", and none is due; a peripheral's is raised only by interrupt()"
+            why = ", and none is due; a peripheral's is raised only by interrupt()"
         return Hung(f"hang: {_WAITS[sleep]}{why}", site)
 
 
 def too_long(cpu: Cpu, access: Permission) -> Hung:
+    """Return the fault of a run that has passed max_cycles."""
     what = "no return" if access is Permission.CALL else "it does not get there"
     limit = f"{cpu.meter.max_cycles:,} cycles"
     return Hung(f"hang: {what} within {limit}; if it is not an endless loop, raise max_cycles=", cpu.position.pc)

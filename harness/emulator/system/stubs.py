@@ -1,9 +1,10 @@
-"""A value or a Python function that stands in for a function of the firmware."""
+"""A *stub* is a value or a Python function that stands in for a function of the firmware."""
 
 import numbers
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,46 +19,62 @@ from harness.emulator.system.rules import describe
 from harness.errors import HarnessError
 from harness.firmware.dwarf import WORD
 from harness.firmware.symbols import last_word
-from harness.firmware.types import TypeKind
+from harness.firmware.types import CType, TypeKind
+
+_MOST_CYCLES = 2**40
+_WORDS_WITHOUT_DWARF = 4  # so many arguments a function is given if their types are not known
+
+
+class _ArgumentPlace(NamedTuple):
+    """Where a stub finds one argument."""
+
+    words: Locations
+    referenced_bytes: int  # the argument's size if those words hold its address, and otherwise 0
 
 
 @dataclass(frozen=True)
 class Stub:
+    """What to do in place of one function."""
+
     address: int
     name: str
-    description: str
+    description: str  # for a baseline, so it is the same in every run
     cycles: int | None  # that the function takes, if the test has said
-    places: list[tuple[Locations, int]]  # of the arguments, each with its size if it is passed by reference
+    places: list[_ArgumentPlace]
     value_words: Locations | None  # None if the result goes to memory, whose address is the first argument
-    result: bytes | Callable[[list[Array]], bytes]
+    result: bytes | Callable[[list[Array]], bytes]  # or a function from the bytes of each argument to those
     is_guess: bool = False  # start-up has made it, to get past a function that needs a vendor's ROM
 
     def run(self, cpu: Cpu) -> None:
         """Take the arguments and leave the result, as the function would."""
-        raw = []
-        for words, size in self.places:
+        arguments = []
+        for words, referenced_bytes in self.places:
             data = b"".join(map(cpu.argument_word, words))
-            data = cpu.memory.read_checked(int.from_bytes(data, "little"), size) if size else data
-            raw.append(np.frombuffer(data, np.uint8))
+            if referenced_bytes:
+                data = cpu.memory.read_checked(int.from_bytes(data, "little"), referenced_bytes)
+            arguments.append(np.frombuffer(data, np.uint8))
         cpu.meter.cycles += self.cycles or 0
-        home = raw.pop(0).view("<u4").item() if self.value_words is None else None
-        data = self.result(raw) if callable(self.result) else self.result
-        if home is not None:
-            cpu.memory.write_checked(home, data)
+        result_address = arguments.pop(0).view("<u4").item() if self.value_words is None else None
+        data = self.result(arguments) if callable(self.result) else self.result
+        if result_address is not None:
+            cpu.memory.write_checked(result_address, data)
         for number, name in enumerate(self.value_words or ()):
             cpu.registers[cpu.isa.registers[str(name)]] = int.from_bytes(data[4 * number : 4 * number + 4], "little")
 
 
 def guessed_stub(address: int, name: str) -> Stub:
+    """Return the stub by which start-up skips a function of a Cortex-M image."""
     return Stub(address, name, f"{name} is skipped, and returns 0", None, [], ("r0",), bytes(4), is_guess=True)
 
 
 def make_stub(expressions: Expressions, name: str, result: Any, cycles: int | None) -> Stub:
-    """A function is given the arguments as numbers, addresses and dicts; without DWARF, as four words."""
-    if cycles is not None and not (isinstance(cycles, numbers.Real) and 0 <= cycles < 2**40 and cycles % 1 == 0):
-        raise HarnessError(f"the cycles of the stub for {name} are a whole number, 0 or more; got {cycles!r}")
-    image, packer, what = expressions.image, Packer(expressions), f"the result of the stub for {name}"
-    function, abi = image.function(name), ABIS[image.abi]
+    """Return a stub that gives `result`, or calls it with the arguments as numbers, addresses and dicts."""
+    if cycles is not None:
+        if not (isinstance(cycles, numbers.Real) and 0 <= cycles < _MOST_CYCLES and cycles % 1 == 0):
+            raise HarnessError(f"the cycles of the stub for {name} are a whole number, 0 or more; got {cycles!r}")
+        cycles = int(cycles)
+    image = expressions.image
+    function = image.function(name)
     if copies := image.debug.inlined(last_word(name)):
         raise HarnessError(
             f"a stub would miss the copy of {name} that is inlined in {image.frames(copies[0])[-1]}; "
@@ -65,26 +82,39 @@ def make_stub(expressions: Expressions, name: str, result: Any, cycles: int | No
         )
     returns = function.signature.returns if function.signature else WORD
     parameters = function.signature.parameters if function.signature else None
-    types = [] if not callable(result) else [WORD] * 4 if parameters is None else [ctype for _, ctype in parameters]
+    types = []  # a constant needs no arguments
+    if callable(result):
+        types = [WORD] * _WORDS_WITHOUT_DWARF if parameters is None else [ctype for _, ctype in parameters]
+
+    abi = ABIS[image.abi]
     value_words = () if returns.kind is TypeKind.VOID else abi.place_result(slot_of(returns, image.abi))
-    slots = [Slot(4, 4)] * (value_words is None) + [slot_of(ctype, image.abi) for ctype in types]
-    places = [(words, slot.size * slot.by_reference) for words, slot in zip(abi.place(slots)[0], slots, strict=True)]
+    slots = [slot_of(ctype, image.abi) for ctype in types]
+    if value_words is None:
+        slots.insert(0, Slot(4, 4))
+    places = [
+        _ArgumentPlace(words, slot.size if slot.by_reference else 0)
+        for words, slot in zip(abi.place(slots)[0], slots, strict=True)
+    ]
+    pack = partial(_pack, Packer(expressions), returns, parameters is not None, f"the result of the stub for {name}")
 
-    def pack(value: Any) -> bytes:
-        if returns.kind is TypeKind.VOID:
-            return b""
-        if parameters is None and (value is None or isinstance(value, int)):
-            value = (value or 0) % 2**32
-        if returns.kind is TypeKind.NUMBER and returns.size < 4:  # the callee extends it
-            return bytes(packer.number(returns, value, what).astype(np.int32).tobytes())
-        data = bytearray(returns.size)
-        packer.pack(returns, value, what, data)
-        return bytes(data)
+    def answer(arguments: list[Array]) -> bytes:
+        return pack(result(*map(unpack, types, arguments)))
 
-    def answer(raw: list[Array]) -> bytes:
-        return pack(result(*map(unpack, types, raw)))
-
-    description = f"stub {name}: {describe(result)}" + (f", in {int(cycles):,} cycles" if cycles else "")
-    stated = None if cycles is None else int(cycles)
+    description = f"stub {name}: {describe(result)}"
+    if cycles:
+        description += f", in {cycles:,} cycles"
     packed = answer if callable(result) else pack(result)
-    return Stub(function.address, name, description, stated, places, value_words, packed)
+    return Stub(function.address, name, description, cycles, places, value_words, packed)
+
+
+def _pack(packer: Packer, returns: CType, is_typed: bool, what: str, value: Any) -> bytes:
+    """Return the bytes of a stub's result. Unless the function `is_typed`, None and any integer make a word."""
+    if returns.kind is TypeKind.VOID:
+        return b""
+    if not is_typed and (value is None or isinstance(value, int)):
+        value = (value or 0) % 2**32
+    if returns.kind is TypeKind.NUMBER and returns.size < 4:  # the callee extends it
+        return bytes(packer.number(returns, value, what).astype(np.int32).tobytes())
+    data = bytearray(returns.size)
+    packer.pack(returns, value, what, data)
+    return bytes(data)

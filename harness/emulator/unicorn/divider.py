@@ -1,40 +1,77 @@
 """The RP2040's hardware divider, as compiled code, since every division of a Pico SDK image goes through it.
 
-Its state is five words of the register file. Any other access to a peripheral is passed on to Python.
-Source: the RP2040 datasheet, 2.3.1.5.
+Its operands and results are words of the register file, so they are saved and undone with the core's state. A division
+takes 8 cycles, and until then a chip's result registers hold garbage. Source: the RP2040 datasheet, 2.3.1.5.
 """
 
+import ctypes
 from typing import Any
 
 import numpy as np
 
 from harness.emulator import registers as r
-from harness.emulator.machine import Machine
-from harness.emulator.pages import PAGE
-from harness.native import NativeRecord, at, call, compiled, hook
+from harness.emulator.machine import STEP_BYTES, Machine
+from harness.native import NativeRecord, at, compiled
 
-_UDIVIDEND, _UDIVISOR, _SDIVIDEND, _SDIVISOR, _QUOTIENT, _REMAINDER, _CSR = range(0xD000_0060, 0xD000_007C, 4)
+# Its registers: the unsigned dividend and divisor, the signed ones, the two results, and the status.
+FIRST, _, _SIGNED_DIVIDEND, _, _QUOTIENT, _REMAINDER, CSR = range(0xD000_0060, 0xD000_007C, 4)
+DIVISION_CYCLES = 8  # from the end of the store that starts a division
+TIMINGS = 251
+
 _DIVIDEND_WORD, _DIVISOR_WORD, _QUOTIENT_WORD, _REMAINDER_WORD, _DIRTY_WORD = range(r.DIVIDER, r.DIVIDER + 5)
 _READY, _DIRTY = 1, 2  # in its CSR
 
 
-class Onward(NativeRecord):
-    """The machine, and the C functions that serve the other peripherals."""
+class AccessTiming(NativeRecord):
+    """Where in its block an instruction reaches for the divider. The meter pays for a block as it is entered."""
 
-    machine: int
-    read: int
-    write: int
+    step: int  # the instruction's Step, or 0 in an empty slot
+    cycles_left: int  # from the instruction's start to its block's end
+    cycles: int  # that the instruction takes itself
+
+
+class Divider(NativeRecord):
+    """What the divider needs in order to tell whether a division is over."""
+
+    timings: int  # array of AccessTiming, by `timing_slot`; Python fills each in when it is first needed
+    started_at: int  # the start of the store that began the last division, in the meter's cycles
+    ready_at: int  # when that division is over
+
+
+_TIMING_BYTES = ctypes.sizeof(AccessTiming)
+
+
+def timing_slot(step: int) -> int:
+    """Return the place of a Step's timing in the array. Python and compiled code both use this."""
+    return step // STEP_BYTES % TIMINGS
+
+
+_timing_slot = compiled(timing_slot)
 
 
 @compiled
-def _address(onward: Onward, offset: int) -> int:
-    first: int = at(onward.machine, Machine).bus.device_address
-    return first + (offset - first) % PAGE
+def timing_of(divider: Divider, step: int) -> AccessTiming:
+    """Return the timing in a Step's slot, which may be another Step's."""
+    timing: AccessTiming = at(divider.timings + _timing_slot(step) * _TIMING_BYTES, AccessTiming)
+    return timing
+
+
+@compiled
+def _is_busy(divider: Divider, now: int) -> bool:
+    return divider.started_at < now < divider.ready_at  # an audit turns the meter back, so both ends count
+
+
+@compiled
+def is_read_too_soon(divider: Divider, address: int, now: int) -> bool:
+    """Return whether a read at this time would give garbage on a chip."""
+    return _QUOTIENT <= address < CSR and _is_busy(divider, now)
 
 
 @compiled
 def _word(address: int) -> int:
-    return _DIVIDEND_WORD + (address >> 2 & 1) if address < _QUOTIENT else _QUOTIENT_WORD + (address >> 2 & 1)
+    """Return the place in the register file of an operand's or a result's register."""
+    first = _DIVIDEND_WORD if address < _QUOTIENT else _QUOTIENT_WORD
+    return first + (address >> 2 & 1)
 
 
 @compiled
@@ -48,29 +85,24 @@ def _divide(registers: Any, is_signed: bool) -> None:
     registers[_REMAINDER_WORD] = dividend - quotient * divisor
 
 
-@hook("int64(int64, int64, uint32, int64)")
-def on_read(uc: int, offset: int, size: int, data: int) -> Any:
-    onward = at(data, Onward)
-    address = _address(onward, offset)
-    if not _UDIVIDEND <= address <= _CSR:
-        return call(onward.read, (uc, offset, np.int64(size), np.int64(0)))
-    registers = at(at(onward.machine, Machine).registers, np.uint32)
-    if address == _CSR:
-        return np.int64(_READY | registers[_DIRTY_WORD])
+@compiled
+def read(divider: Divider, machine: Machine, address: int, now: int) -> Any:
+    registers = at(machine.registers, np.uint32)
+    if address == CSR:
+        return np.int64(registers[_DIRTY_WORD]) | (0 if _is_busy(divider, now) else _READY)
     if address == _QUOTIENT:
         registers[_DIRTY_WORD] = 0
     return np.int64(registers[_word(address)])
 
 
-@hook("void(int64, int64, uint32, int64, int64)")
-def on_write(uc: int, offset: int, size: int, value: int, data: int) -> None:
-    onward = at(data, Onward)
-    address = _address(onward, offset)
-    if not _UDIVIDEND <= address < _CSR:
-        call(onward.write, (uc, offset, np.int64(size), value))
-        return
-    registers = at(at(onward.machine, Machine).registers, np.uint32)
+@compiled
+def write(divider: Divider, machine: Machine, address: int, value: int, now: int) -> None:
+    """Writing an operand starts a division. Writing a result, as a handler does to restore it, ends one."""
+    registers = at(machine.registers, np.uint32)
     registers[_word(address)] = value
     registers[_DIRTY_WORD] = _DIRTY
+    divider.started_at = now
+    divider.ready_at = now
     if address < _QUOTIENT:
-        _divide(registers, address >= _SDIVIDEND)
+        _divide(registers, address >= _SIGNED_DIVIDEND)
+        divider.ready_at += timing_of(divider, machine.position.running).cycles + DIVISION_CYCLES

@@ -96,11 +96,11 @@ def test_bit_banding(booted):
 
 def test_samples_through_a_register(firmware):
     mcu = harness.Emulator(firmware)
-    with pytest.raises(Fault, match=r"peripheral register at 0x4001204c.*registers="):
+    with pytest.raises(Fault, match=r"peripheral register at 0x4001204c.*registers=\{0x4001204c: 0\}"):
         mcu.call("average")
     model = mcu.model("average", Input(np.uint16, 4, max_value=4095, at=ADC_DATA))
     harness.assert_agrees(model, lambda samples: samples.mean(axis=1), atol=0.75, examples=200)
-    with pytest.raises(Fault, match="more than the 3 time"):
+    with pytest.raises(Fault, match="more often than its Input allows, which has 3 values"):
         mcu.model("average", Input(np.uint16, 3, at=ADC_DATA)).run([[1, 2, 3]])
     with pytest.raises(HarnessError, match="never read"):
         mcu.model("loop", Input(np.uint16, 3, at=ADC_DATA)).run([[1, 2, 3]])

@@ -1,4 +1,4 @@
-"""Cortex-M's exceptions, against QEMU and against their published cycles; the MPU; and DMA."""
+"""Cortex-M's exceptions, against QEMU and against their published cycles, and its MPU."""
 
 import subprocess
 
@@ -7,7 +7,7 @@ import pytest
 from folders import SOURCES
 
 import harness
-from harness import CheckFailed, Fault, Input, Output, Register
+from harness import CheckFailed, Fault, Input
 
 SOURCE = SOURCES / "exceptions.c"
 SCHEDULES = 100
@@ -133,24 +133,3 @@ def test_the_mpu_forbids_what_it_says_and_no_more(mcu):
 
 def test_one_rows_mpu_does_not_reach_the_next(mcu):
     assert mcu.model("protect_if", Input(np.uint8)).run([1, 0, 1, 0]).outputs[0].tolist() == [0, 1, 0, 1]
-
-
-def test_memory_that_dma_should_fill_cannot_be_read_until_the_test_fills_it(firmware):
-    mcu = harness.Emulator(firmware, registers={})
-    mcu.model("sample", Input(np.uint8)).run([3] * 20_000)
-    mcu._chip.cpu.translator.translate(everything=True)
-    mcu.call("start_dma")
-    mcu.mark()
-    with pytest.raises(Fault, match=r"variable samples.*0x4002641c, as for DMA"):
-        mcu.call("sample", 3)
-    assert mcu.model("sample", 3, Input(np.uint16, 8, at="samples")).run([range(8)]).outputs[0].tolist() == [3]
-    mcu.write("samples", np.arange(8))
-    assert mcu.call("sample", 3).value == 3
-
-
-def test_dma_into_an_argument_needs_a_rule(firmware):
-    mcu = harness.Emulator(firmware, registers={})
-    with pytest.raises(Fault, match="address of an argument"):
-        mcu.call("dma_into", Output(np.uint16, 2))
-    mcu.register(0x4002_641C, Register(write=lambda address: mcu.write(address, np.uint16([5, 6]))))
-    assert mcu.call("dma_into", Output(np.uint16, 2)).outputs[0].tolist() == [5, 6]

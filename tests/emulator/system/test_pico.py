@@ -9,6 +9,7 @@ from folders import SOURCES
 
 import harness
 from harness import Fault, Input, Output
+from harness.emulator.system.pico.blocks import Blocks
 
 SOURCE = SOURCES / "pico.c"
 
@@ -32,15 +33,33 @@ def test_it_boots_with_no_options_and_no_guesses(mcu):
 
 
 def test_the_divider(mcu):
+    """The firmware waits for READY, so this would also be a fault if that bit came too soon."""
     pairs = np.random.default_rng(0).integers(-(2**31), 2**31, (2, 2000)) >> np.arange(2000) % [[7], [31]]
     pairs[1] |= pairs[1] == 0
     model = mcu.model("divide", Input(np.uint8), Input(np.uint32), Input(np.uint32))
     for is_signed, (dividend, divisor) in enumerate([pairs % 2**32, pairs]):
         remainder = np.fmod(dividend, divisor)
-        expected = (remainder % 2**32).astype(np.uint64) << 32 | ((dividend - remainder) // divisor % 2**32).astype(
-            np.uint64
-        )
+        quotient = (dividend - remainder) // divisor
+        expected = (remainder % 2**32).astype(np.uint64) << 32 | (quotient % 2**32).astype(np.uint64)
         assert model.run([is_signed] * 2000, *pairs % 2**32).outputs[0].tolist() == expected.tolist()
+
+
+@pytest.mark.parametrize(
+    ("function", "value"), [("after_8_nops", 14), ("after_4_branches", 14), ("after_restoring", 7)]
+)
+def test_the_dividers_result_is_there_after_eight_cycles_or_once_it_is_written(mcu, function, value):
+    model = mcu.model(function, Input(np.uint32), 7)
+    assert model.run([100] * 3).values.tolist() == [value] * 3
+    mcu._chip.cpu.translator.translate(everything=True)
+    assert model.run([100] * 3).values.tolist() == [value] * 3
+
+
+@pytest.mark.parametrize(("function", "cycles"), [("after_7_nops", 7), ("after_3_branches", 6)])
+def test_reading_the_dividers_result_sooner_is_a_fault(mcu, function, cycles):
+    for _ in range(2):
+        with pytest.raises(Fault, match=f"(?s)after {cycles} of the 8 cycles.*in {function}"):
+            mcu.call(function, 100, 7)
+        mcu._chip.cpu.translator.translate(everything=True)
 
 
 @pytest.mark.parametrize(
@@ -78,6 +97,22 @@ def test_bit_and_memory_routines(mcu):
         mcu.call("copy", Output(np.uint8, 2), [1, 2, 3], 3)
     with pytest.raises(Fault, match="boot ROM that the emulator lacks"):
         mcu.call("bits", b"RE", 0)
+
+
+def test_the_roms_memcpy_cannot_read_what_dma_should_fill(mcu):
+    mcu.call("copy_from_dma", 0)
+    mcu.register(0x5000_0000, 0)
+    with pytest.raises(Fault, match=r"(?s)variable received.*as for DMA.*in copy"):
+        mcu.call("copy_from_dma", 1)
+
+
+def test_a_busy_wait_takes_as_long_with_a_shortcut_as_without(mcu, monkeypatch):
+    model = mcu.model("busy_wait", Input(np.uint32))
+    quick = model.stream([20, 3, 50])
+    monkeypatch.setattr(Blocks, "ramp", lambda *_: None)
+    slow = model.stream([20, 3, 50])
+    assert (quick.values.tolist(), quick.cycles.tolist()) == (slow.values.tolist(), slow.cycles.tolist())
+    assert quick.cycles == pytest.approx([2000, 300, 5000], abs=120)
 
 
 def test_the_timer_follows_the_clock_that_the_firmware_set(mcu):

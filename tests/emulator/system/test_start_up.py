@@ -1,13 +1,11 @@
 """What start-up guesses, where the guessing ends, and what a test must say of its stubs."""
 
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 
 import harness
 from harness import CheckFailed, Fault, HarnessError, Input, Register
+from harness.cli.main import main
 
 pytest_plugins = ["pytester"]
 
@@ -149,7 +147,6 @@ def test_the_table_and_the_baseline_name_stubs_and_guesses(image, pytester):
 
 def test_init_takes_the_emulators_options(image, pytester):
     options = "--core cortex-m4 --ram 0x20000000,4096 --no-boot --register 0x40000100=3 --stub echo --max-cycles 9999"
-    command = [sys.executable, "-c", "from harness.cli.main import main; raise SystemExit(main())", "init"]
-    subprocess.run([*command, image(WAIT), "predict", *options.split()], check=True, cwd=pytester.path)
+    assert main(["init", str(image(WAIT)), "predict", *options.split()]) == 0
     assert "'registers': {0x40000100: 0x3}" in (pytester.path / "test_predict.py").read_text()
     pytester.runpytest("--mcu-effort=0.1").assert_outcomes(passed=1)

@@ -139,10 +139,8 @@ APART void never_execute(void) {
 APART uint32_t touch(uint8_t index, uint8_t writes) { return writes ? guarded[index] = 1 : guarded[index]; }
 APART uint32_t protect_if(uint8_t wanted) { return wanted ? (protect(0), 0) : touch(0, 1); }
 
-volatile uint16_t samples[8];
-APART void start_dma(void) { REGISTER(0x4002641C) = (uint32_t)samples; }
-APART void dma_into(uint16_t *out) { REGISTER(0x4002641C) = (uint32_t)out; }
-APART uint32_t sample(uint8_t index) { return samples[index & 7]; }
+/* A short function, for an interrupt to land in. */
+APART uint32_t sample(uint8_t index) { return guarded[32 + (index & 7)]; }
 
 APART int main(void) {
     static uint32_t digests[SCHEDULES];

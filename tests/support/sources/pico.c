@@ -32,6 +32,35 @@ APART uint64_t divide(uint8_t is_signed, uint32_t dividend, uint32_t divisor) {
     return remainder << 32 | REGISTER(0xD0000070);
 }
 
+/* Divides, and reads the quotient after the instructions of `wait`. */
+#define DIVIDE_AFTER(name, wait)                                                       \
+    APART uint32_t name(uint32_t dividend, uint32_t divisor) {                         \
+        __asm__ volatile("str %0, [%2, #0x60]\n str %1, [%2, #0x64]\n" wait "\n ldr %0, [%2, #0x70]" \
+                         : "+l"(dividend) : "l"(divisor), "l"(0xD0000000));            \
+        return dividend;                                                               \
+    }
+#define NOPS(count) ".rept " #count "\n nop\n .endr\n"
+#define BRANCHES(count) ".rept " #count "\n b 1f\n 1:\n .endr\n" /* of 2 cycles each, as the SDK waits */
+DIVIDE_AFTER(after_7_nops, NOPS(7))
+DIVIDE_AFTER(after_8_nops, NOPS(8))
+DIVIDE_AFTER(after_3_branches, BRANCHES(3))
+DIVIDE_AFTER(after_4_branches, BRANCHES(4))
+DIVIDE_AFTER(after_restoring, "str %1, [%2, #0x70]")
+
+static uint8_t received[4];
+APART uint8_t copy_from_dma(uint8_t starts_dma) {
+    uint8_t copied[4];
+    if (starts_dma) REGISTER(0x50000004) = (uint32_t)received;
+    copy(copied, received, 4);
+    return copied[0];
+}
+
+APART uint32_t busy_wait(uint32_t microseconds) {
+    uint32_t start = REGISTER(0x40054028), laps = 0;
+    while (REGISTER(0x40054028) - start < microseconds) laps++;
+    return laps;
+}
+
 APART uint32_t claim_twice(void) {
     uint32_t first = REGISTER(0xD0000104), second = REGISTER(0xD0000104);
     REGISTER(0xD0000104) = 0;

@@ -6,14 +6,21 @@ from harness.emulator.machine import Stopped
 from harness.emulator.memory_map import Pico
 from harness.isa.instruction import PC, Instruction
 
-_GPIO, _DOUBLES, _REDUNDANCY = 0, (4, 5), 7
+# The coprocessors' numbers.
+_GPIO = 0
+_DOUBLES = (4, 5)
+_REDUNDANCY = 7
+
 _CLEAR_ENGAGED = 0xEE10_0430  # RCMP, with which start-up code resets the double-precision coprocessor
-_NEGATIVE = 1 << 31
+_NEGATIVE = 1 << 31  # in APSR
 
 
 def run(instruction: Instruction, cpu: Cpu) -> None:
+    """Run a coprocessor instruction, or raise Stopped if it is not one of the few that are modelled."""
     word = instruction.word
-    number, register, writes = word >> 8 & 15, word >> 12 & 15, instruction.name.startswith("mc")
+    number = word >> 8 & 15
+    register = word >> 12 & 15
+    writes = instruction.name.startswith("mc")
     advice = "which it lacks or the emulator does not model"
     if cpu.memory.layout.pico is Pico.RP2350:
         if number in (_GPIO, _REDUNDANCY) and writes:  # the pins lead nowhere, and no glitch is there to be detected
