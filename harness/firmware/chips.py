@@ -166,4 +166,4 @@ def _in_ram(image: "Image") -> list[_Range]:
 
 def _stack_top(image: "Image") -> int:
     """Return the first stack pointer, or 0 if the image does not tell it."""
-    return image.vectors[0] if image.vectors else 0
+    return image.vectors.stack_top if image.vectors else 0

@@ -1,4 +1,4 @@
-"""Read the files that make up a firmware."""
+"""Read the files that make up a firmware: an ELF file, and perhaps a release file that was made from it."""
 
 import os
 from pathlib import Path
@@ -6,22 +6,23 @@ from pathlib import Path
 from harness.errors import HarnessError
 
 MAX_FILE_BYTES = 512 << 20
-_RELEASES = (".hex", ".ihex", ".srec", ".s19", ".bin")
+_ELF_MAGIC = b"\x7fELF"
+_RELEASE_SUFFIXES = (".hex", ".ihex", ".srec", ".s19", ".bin")
 
 
 def read_firmware(path: object, symbols: object = None) -> tuple[Path, bytes, bytes | None]:
-    """The ELF's path and contents, and the contents of `path` if that is a release file."""
-    first, contents = _read(path)
-    if contents.startswith(b"\x7fELF") and symbols is None:
-        return first, contents, None
-    if first.suffix.lower() not in _RELEASES:
-        if contents.startswith(b"\x7fELF"):
-            raise HarnessError(f"symbols= is for a .hex or .bin file, but {first} is an ELF; pass the one with symbols")
-        raise _not_an_elf(first, contents)
-    if symbols is None and not first.with_suffix(".elf").is_file():
-        raise HarnessError(f"{first} has no symbols; put {first.stem}.elf beside it, or name its ELF with symbols=")
-    elf, elf_contents = _read(first.with_suffix(".elf") if symbols is None else symbols)
-    if not elf_contents.startswith(b"\x7fELF"):
+    """Return the ELF's path and contents, and the contents of `path` if that is a release file and not the ELF."""
+    given, contents = _read(path)
+    if contents.startswith(_ELF_MAGIC) and symbols is None:
+        return given, contents, None
+    if given.suffix.lower() not in _RELEASE_SUFFIXES:
+        if contents.startswith(_ELF_MAGIC):
+            raise HarnessError(f"symbols= is for a .hex or .bin file, but {given} is an ELF; pass the one with symbols")
+        raise _not_an_elf(given, contents)
+    if symbols is None and not given.with_suffix(".elf").is_file():
+        raise HarnessError(f"{given} has no symbols; put {given.stem}.elf beside it, or name its ELF with symbols=")
+    elf, elf_contents = _read(given.with_suffix(".elf") if symbols is None else symbols)
+    if not elf_contents.startswith(_ELF_MAGIC):
         raise _not_an_elf(elf, elf_contents)
     return elf, elf_contents, contents
 

@@ -12,11 +12,14 @@ from harness.firmware.symbols import Symbol, last_word, matching, split_file
 from harness.firmware.types import CType, TypeKind
 from harness.firmware.units import Language
 
-_MOST_CHOICES = 8
+_MOST_CHOICES = 8  # that a message lists
 
 
 class Names:
-    """Looks up an image's functions and variables by the names that users write."""
+    """Looks up an image's functions and variables by the names that users write.
+
+    Such a name is `[FILE:][SCOPE::]NAME[(PARAMETERS)]`, or a symbol as the linker has it. FILE may be an address.
+    """
 
     def __init__(self, firmware: str, symbols: list[Symbol], debug: DebugInfo) -> None:
         self._firmware = firmware
@@ -27,12 +30,13 @@ class Names:
         self._choices: dict[Symbol, str] = {}
 
     def function(self, text: str) -> Symbol:
+        """Return the one function that a name means, or raise with the choices or with the reason why there is none."""
         if found := self._functions_named(text):
             return self._only(text, found, "functions")
         raise HarnessError(self._no_function(text))
 
     def variable(self, text: str) -> tuple[Symbol, CType]:
-        """Without debug information, its type is only a size."""
+        """Return the one variable that a name means, and its type. Without debug information, that is only a size."""
         if text not in self._variables:
             if not (found := self._variables_named(text)):
                 raise HarnessError(self._no_variable(text))
@@ -40,21 +44,21 @@ class Names:
             known = self.described(symbol)
             if known and known.type.size not in (0, symbol.size):
                 raise HarnessError(f"the compiler has split or shrunk the variable {text!r}; make it non-static")
-            self._variables[text] = (
-                symbol,
-                known.type if known else CType("of unknown type", TypeKind.OTHER, symbol.size),
-            )
+            ctype = known.type if known else CType("of unknown type", TypeKind.OTHER, symbol.size)
+            self._variables[text] = symbol, ctype
         return self._variables[text]
 
     def unique(self, symbol: Symbol) -> str:
-        """A function's display name, with its parameters or its file if another function has the same."""
+        """Return a function's display name, with its parameters or its file if another function has the same."""
         return symbol.display_name if self._sharing[symbol.display_name] < 2 else self._choice(symbol)
 
     def is_function(self, text: str) -> bool:
+        """Whether some function has a name, and no variable has."""
         name = split_file(text)[1]
         return not matching(self._data, name) and bool(matching(self._code, name))
 
     def described(self, symbol: Symbol) -> Variable | None:
+        """Return what DWARF says of a variable, if anything."""
         return self._debug.variable(symbol.word, symbol.address)
 
     @cached_property
@@ -63,17 +67,19 @@ class Names:
         return Counter(name for name, _ in {(symbol.display_name, symbol.address) for symbol in self._code})
 
     def _functions_named(self, text: str) -> list[Symbol]:
-        """Those that `text` may mean. A compiler's clone is meant only by its full name."""
+        """Return the functions that a name may mean. A compiler's clone is meant only by its full name."""
         found = self._matching(self._code, text)
-        whole = [symbol for symbol in found if not symbol.suffix or symbol.name == split_file(text)[1]]
-        if not whole:
+        originals = [symbol for symbol in found if not symbol.suffix or symbol.name == split_file(text)[1]]
+        if not originals:
             return []
         # A static that survives only as a clone is still another function of this name.
-        strangers = [s for s in found if s not in whole and not any(self._akin(s, other) for other in whole)]
+        clones = [symbol for symbol in found if symbol not in originals]
+        orphans = [clone for clone in clones if not any(self._is_clone_of(clone, each) for each in originals)]
         # C++ gives a constructor or destructor several entries. The one for a whole object is numbered 1.
-        complete = [s for s in whole if "C1E" in s.name or "D1E" in s.name]
-        twins = len({symbol.demangled for symbol in whole}) == 1 and len(complete) == 1
-        return (complete if twins else whole) + strangers
+        for_whole_object = [symbol for symbol in originals if "C1E" in symbol.name or "D1E" in symbol.name]
+        if len(for_whole_object) == 1 and len({symbol.demangled for symbol in originals}) == 1:
+            return for_whole_object + orphans
+        return originals + orphans
 
     def _variables_named(self, text: str) -> list[Symbol]:
         found = self._matching(self._data, text)
@@ -85,18 +91,22 @@ class Names:
         file, name = split_file(text)
         found = matching(symbols, name)
         if not found and "::" in name:  # the symbol lacks the scope of an extern "C" function, and of GCC's statics
-            found = [s for s in matching(symbols, last_word(name)) if f"::{self._scoped(s)}".endswith(f"::{name}")]
+            unscoped = matching(symbols, last_word(name))
+            found = [symbol for symbol in unscoped if f"::{self._scoped(symbol)}".endswith(f"::{name}")]
+        if not file:
+            return found
         if re.fullmatch("0x[0-9a-f]+", file):
             return [symbol for symbol in found if symbol.address == int(file, 16)]
-        return [s for s in found if not file or is_file(s.file, file) or is_file(self._source(s), file)]
+        return [symbol for symbol in found if is_file(symbol.file, file) or is_file(self._source(symbol), file)]
 
     def _source(self, symbol: Symbol) -> str:
         if symbol.is_code:
             return self._debug.source_of(symbol.linkage_name, symbol.address) or symbol.file
-        return known.source if (known := self.described(symbol)) else symbol.file
+        known = self.described(symbol)
+        return known.source if known else symbol.file
 
     def _scoped(self, symbol: Symbol) -> str:
-        """The name with its scopes, which come from DWARF if the symbol has none."""
+        """Return a symbol's name with its scopes, which come from DWARF if the symbol has none."""
         if "::" in symbol.source_name:
             return symbol.source_name
         if symbol.is_code:
@@ -105,10 +115,11 @@ class Names:
         known = self.described(symbol) if symbol.is_variable else None
         return f"{known.function}::{symbol.word}" if known and known.function else symbol.source_name
 
-    def _akin(self, one: Symbol, other: Symbol) -> bool:
-        return one.demangled == other.demangled and self._source(one) == self._source(other)
+    def _is_clone_of(self, clone: Symbol, original: Symbol) -> bool:
+        return clone.demangled == original.demangled and self._source(clone) == self._source(original)
 
     def _only(self, text: str, found: list[Symbol], what: str) -> Symbol:
+        """Return the symbol that was found, or raise if there are several with different addresses."""
         distinct = list({symbol.address: symbol for symbol in found}.values())
         if len(distinct) == 1:
             return distinct[0]
@@ -116,35 +127,42 @@ class Names:
         raise HarnessError(f"{self._firmware} has {len(distinct)} {what} named {text!r}; choose one of {listed}")
 
     def _choice(self, symbol: Symbol) -> str:
-        """The plainest name that finds this symbol and no other."""
+        """Return the plainest name that finds this symbol and no other."""
         if symbol not in self._choices:
             look_up = self._functions_named if symbol.is_code else self._variables_named
-            source = self._source(symbol).replace("\\", "/")
-            names = [self._scoped(symbol), symbol.demangled]
-            in_files = [f"{file}:{name}" for file in (source.rpartition("/")[2], source) for name in names if file]
-            unscoped = [] if symbol.is_code else [f"::{names[0]}"]
-            raw = [symbol.name, f"{source.rpartition('/')[2]}:{symbol.name}"]
-            texts = (
-                t for t in names + in_files + unscoped + raw if {s.address for s in look_up(t)} == {symbol.address}
-            )
-            self._choices[symbol] = next(texts, f"{symbol.address:#x}:{symbol.name}")
+            texts = self._names_by_plainness(symbol)
+            fitting = (text for text in texts if {found.address for found in look_up(text)} == {symbol.address})
+            self._choices[symbol] = next(fitting, f"{symbol.address:#x}:{symbol.name}")
         return self._choices[symbol]
 
+    def _names_by_plainness(self, symbol: Symbol) -> list[str]:
+        path = self._source(symbol).replace("\\", "/")
+        file = path.rpartition("/")[2]
+        scoped = self._scoped(symbol)
+        names = [scoped, symbol.demangled]
+        names += [f"{prefix}:{name}" for prefix in (file, path) for name in (scoped, symbol.demangled) if prefix]
+        if not symbol.is_code:
+            names.append(f"::{scoped}")
+        return [*names, symbol.name, f"{file}:{symbol.name}"]
+
     def _definitions(self, name: str, of_variables: bool = False) -> list[Definition]:
+        """Return what the sources define under a name, whether or not it was linked."""
         found = self._debug.definitions(last_word(name), of_variables)
-        return [d for d in found if not d.linkage_name or matching([_symbol_of(d)], name)]
+        return [each for each in found if not each.linkage_name or matching([_symbol_of(each)], name)]
 
     def _no_variable(self, text: str) -> str:
+        """Return the message for a name that finds no variable."""
         name = split_file(text)[1]
         definitions = [] if matching(self._data, last_word(name)) else self._definitions(name, of_variables=True)
         if definitions and definitions[0].language is not Language.RUST:
             advice = f"it was optimised away or discarded, so {_how_to_keep(definitions)}"
         else:
             advice = "check the name, and that the compiler has not optimised it away (make it non-static)"
-            advice = self._near(name, self._data) or advice
+            advice = _suggestion(name, self._data) or advice
         return f"{self._firmware} has no variable {text!r}; {advice}"
 
     def _no_function(self, text: str) -> str:
+        """Return the message for a name that finds no function, with what became of the function if that shows."""
         name = split_file(text)[1]
         definitions = self._definitions(name)
         if clones := self._matching(self._code, text):
@@ -167,18 +185,18 @@ class Names:
             return (
                 f"the linker discarded {name!r} from {self._firmware}, as nothing calls it; {_how_to_keep(definitions)}"
             )
-        is_mangled = any(symbol.name != symbol.demangled for symbol in self._code if not symbol.suffix)
-        keep = f"link with -Wl,-u,{last_word(name)}" + ', after declaring it extern "C"' * is_mangled
+        keep = f"link with -Wl,-u,{last_word(name)}"
+        if any(symbol.name != symbol.demangled for symbol in self._code if not symbol.suffix):
+            keep += ', after declaring it extern "C"'
         advice = f"check the name, and that it was neither inlined (make it non-static) nor discarded ({keep})"
-        return f"{self._firmware} has no function {name!r}; {self._near(name, self._code) or advice}"
+        return f"{self._firmware} has no function {name!r}; {_suggestion(name, self._code) or advice}"
 
-    @staticmethod
-    def _near(name: str, symbols: list[Symbol]) -> str:
-        names = {
-            last_word(symbol.source_name): symbol.source_name for symbol in symbols if " " not in symbol.source_name
-        }
-        near = [names[word] for word in difflib.get_close_matches(last_word(name), sorted(names))]
-        return f"did you mean {' or '.join(map(repr, near))}?" if near else ""
+
+def _suggestion(name: str, symbols: list[Symbol]) -> str:
+    """Return a question that offers similar names, or "" if there are none."""
+    names = {last_word(each.source_name): each.source_name for each in symbols if " " not in each.source_name}
+    near = [names[word] for word in difflib.get_close_matches(last_word(name), sorted(names))]
+    return f"did you mean {' or '.join(map(repr, near))}?" if near else ""
 
 
 def _symbol_of(definition: Definition) -> Symbol:
@@ -186,17 +204,16 @@ def _symbol_of(definition: Definition) -> Symbol:
 
 
 def _how_to_keep(definitions: list[Definition], was_inlined: bool = False) -> str:
-    """What to change in the source and the link so that the image holds these overloads, in their toolchain's words."""
+    """Return what to change so that the image holds these overloads, with the flags of their own toolchain."""
     first = definitions[0]
     if first.language is Language.RUST:
         return f'declare it #[unsafe(no_mangle)] pub extern "C" and build with -Clink-arg=--undefined={first.name}'
-    names = [d.linkage_name or d.name for d in definitions if d.is_external]
-    change = "mark it __attribute__((used)) and " if was_inlined and first.language is Language.CPP else ""
+    names = [each.linkage_name or each.name for each in definitions if each.is_external]
+    is_cpp = first.language is Language.CPP
+    change = "mark it __attribute__((used)) and " if was_inlined and is_cpp else ""
     if not names:  # a static's mangled name changes when it is made global
         names = [first.name]
-        change = (
-            'make it non-static and extern "C", and ' if first.language is Language.CPP else "make it non-static and "
-        )
+        change = 'make it non-static and extern "C", and ' if is_cpp else "make it non-static and "
     if first.producer.startswith("IAR"):
         return f"{change}link with {' '.join(f'--keep {name}' for name in names)}"
     if first.producer.startswith("Component:"):  # Keil's

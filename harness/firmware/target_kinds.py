@@ -1,4 +1,4 @@
-"""The kinds of target, by the WHERE of a name such as `microbit@qemu`."""
+"""The kinds of target. In a name BOARD@WHERE, such as `microbit@qemu`, the WHERE chooses one from the table here."""
 
 from dataclasses import dataclass
 
@@ -25,5 +25,5 @@ _ATTACHED = TargetKind(is_attached=True)
 
 
 def kind_at(where: str | None) -> TargetKind:
-    """Any name that is not in the table is a serial port, a probe's URL or "bench"."""
+    """Return the kind of target that a WHERE names. One not in the table is a serial port, a probe's URL or "bench"."""
     return TARGET_KINDS.get(str(where), _ATTACHED)
