@@ -1,96 +1,97 @@
-"""Check Python arguments against a function's C signature, and take them apart into the pieces of a plan."""
+"""Bind a call: check Python arguments against a function's C signature, and take them apart into a `Layout`.
+
+Throughout, `what` names the argument or field for messages, as in "predict: config.gain".
+"""
 
 import itertools
 import operator
 import struct
 from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from harness.calling.buffers import FULL_ALIGNMENT, check_element, least_alignment, numbers_for
 from harness.calling.expressions import Expressions
+from harness.calling.kept import Instance, Pointer
 from harness.calling.layout import Bound, Column, Layout, Piece
 from harness.calling.packing import DESCRIPTIONS, Packer, innermost
-from harness.calling.plan import ABIS, Form, InnerPointer, Role
-from harness.calling.slots import Slot
-from harness.calling.values import (
-    Array,
-    InOut,
-    Input,
-    Instance,
-    Output,
-    Pointer,
-    Scratch,
-    convert,
-    has_own_place,
-    limits,
-    number_type,
-)
+from harness.calling.parameters import BUFFER_TYPES, types_of_call
+from harness.calling.plan import Form, InnerPointer, Role, Within
+from harness.calling.values import InOut, Input, Output, Scratch, has_own_place, limits
 from harness.errors import HarnessError
-from harness.firmware.dwarf import WORD
+from harness.firmware.abi import ABIS, Slot, round_up
+from harness.firmware.abi import slot_of as slot_of
 from harness.firmware.image import Function
 from harness.firmware.types import VOID, CType, TypeKind, number
-from harness.firmware.units import own
 
-_ARRAYS = (np.ndarray, list, tuple, bytes, bytearray)
-_BUFFERS = (*_ARRAYS, dict, Pointer, *DESCRIPTIONS)
-_MOST_KNOWN = 256
-_ANY_POINTER = CType("void *", TypeKind.POINTER, 4, WORD.dtype)
+_MOST_KNOWN_CALLS = 256
+
+# Gives the bytes for another value of the same kind as one that was bound. It raises OverflowError or struct.error if
+# the value needs a fresh look.
+_Repacker = Callable[[Any], bytes]
 
 
 class Calls:
-    """Binds calls. Binding takes longer than a small function runs, so it is kept for arguments of the same types."""
+    """Binds single calls. That takes longer than a small function runs, so it is reused for arguments of one kind."""
 
     def __init__(self) -> None:
-        self._known: dict[tuple[object, ...], tuple[Bound, list[Callable[[Any], bytes]]]] = {}
+        self._known: dict[tuple[object, ...], tuple[Bound, list[_Repacker]]] = {}
 
     def bind(
         self, expressions: Expressions, name: str, values: Sequence[Any], named: Mapping[str, object], returns: Any
     ) -> tuple[Bound, bytes]:
-        """With the row of these values."""
-        key = None if named or returns is not None or type(name) is not str else (name, *map(_likeness, values))
+        """Return the bound call and the row that holds these values. `Bound.row` may be that of an earlier call."""
+        is_simple = not named and returns is None and type(name) is str
+        key = (name, *map(_kind_of, values)) if is_simple else None
         if key in self._known:
-            bound, packers = self._known[key]
+            bound, repackers = self._known[key]
             try:
-                return bound, b"".join(map(operator.call, packers, values))
+                return bound, b"".join(map(operator.call, repackers, values))
             except (OverflowError, struct.error):  # binding afresh says what is wrong
                 pass
         binder = Binder(expressions, expressions.image.function(name), Role.INPUT)
         bound = binder.bind(values, named, returns)
-        if key is not None and None not in key and binder.is_flat and len(binder.packers) == len(values):
-            if len(self._known) == _MOST_KNOWN:
+        if key is not None and None not in key and binder.is_flat and len(binder.repackers) == len(values):
+            if len(self._known) == _MOST_KNOWN_CALLS:
                 self._known.clear()
-            self._known[key] = bound, binder.packers
+            self._known[key] = bound, binder.repackers
         return bound, bound.row
 
 
 class Binder(Packer):
-    """Binds one call. Arguments that are neither `Input` nor `Output` get `role`, and every buffer at least `align`."""
+    """Binds one call.
+
+    Plain values get `role`: they are the row of a single call, and the constants of a model. `align` is the alignment
+    in bytes that the test promises for every buffer.
+    """
 
     def __init__(self, expressions: Expressions, function: Function, role: Role, align: int | None = None) -> None:
         super().__init__(expressions)
         self._function = function
         self._role = role
         self._abi = expressions.image.abi
-        self._align = (align or 1) if expressions.image.traits.needs_alignment else 8
+        self._align = (align or 1) if expressions.image.traits.needs_alignment else FULL_ALIGNMENT
         self._layout = Layout(function, self._abi, VOID, None)
         self._pieces = self._layout.pieces
-        self.packers: list[Callable[[Any], bytes]] = []  # for the arguments whose like could be packed again
-        self.is_flat = True  # no argument holds another
+        self.repackers: list[_Repacker] = []  # in order, but only for the arguments that can have one
+        self.is_flat = True  # no argument holds a buffer, an Input or an Output
 
     def bind(self, values: Sequence[object], named: Mapping[str, object], returns: Any) -> Bound:
-        parameters, returned = self._signature(values, named, returns)
-        positions = iter(range(len(parameters)))
+        """Return the call with these arguments. `returns` is the return type that the user states, or None."""
+        passed = [value for value in values if not has_own_place(value)]
+        parameters, returned = types_of_call(self._function, self.expressions.image.traits, passed, named, returns)
+        positions = itertools.count()
         for value in values:
             if has_own_place(value):
-                self._at_variable(value)
+                self._bind_at_variable(value)
             else:
                 position = next(positions)
-                self._parameter(position, *parameters[position], value)
+                self._bind_parameter(position, *parameters[position], value)
         for name, value in named.items():
             position = [parameter for parameter, _ in parameters].index(name)
-            self._parameter(position, *parameters[position], value)
+            self._bind_parameter(position, *parameters[position], value)
         self._refuse_overlaps()
         self._layout.returns = returned
         self._layout.returned_slot = None if returned.kind is TypeKind.VOID else slot_of(returned, self._abi)
@@ -98,189 +99,178 @@ class Binder(Packer):
 
     def attach(self, ctype: CType, value: Any, what: str, data: bytearray, offset: int) -> None:
         self.is_flat = False
-        parent = next(number for number, piece in enumerate(self._pieces) if piece.data is data)
-        holder, name = self._pieces[parent], what.rpartition(": ")[2]
+        parent = next(index for index, piece in enumerate(self._pieces) if piece.data is data)
+        name = what.removeprefix(f"{self._function.name}: ")
+        form = Form(name, self._role, 0, within=Within(parent, offset))
         if isinstance(value, Pointer):
-            piece = self._holding(value) or self._add_kept(Form(name, self._role, 0, by_pointer=True), value)
-            piece.form = piece.form._replace(links=(*piece.form.links, InnerPointer(parent, offset, value.offset)))
-            return
-        if ctype.kind is TypeKind.POINTER:
-            self._buffer(Form(name, self._role, 0, within=(parent, offset)), ctype, value, what)
-            return
-        item, shape = innermost(ctype)
-        if isinstance(value, Scratch) or value.at is not None or item.dtype is None:
-            raise HarnessError(f"{what} is {ctype.name}, and cannot be {value!r}; describe its numbers one by one")
-        if value.dtype != item.dtype or value.nbytes != ctype.size:
-            raise HarnessError(f"{what} holds {item.dtype} of shape {shape}, but got {value!r}")
-        if holder.form.slot is None:
-            self._port(Form(name, self._role, 0, within=(parent, offset)), value, what)
-        elif isinstance(value, Input) and not isinstance(value, InOut):
-            self._check_role(value, what)
-            holder.form = holder.form._replace(role=Role.INPUT)  # registers are filled from the row, struct and all
-            holder.inputs += (Column(name, value, offset, item),)
-            self._layout.input_order.append(name)
+            piece = self._piece_behind(value) or self._add_kept(Form(name, self._role, 0, by_pointer=True), value)
+            piece.link(InnerPointer(parent, offset, value.offset))
+        elif ctype.kind is TypeKind.POINTER:
+            self._bind_buffer(form, ctype, value, what)
         else:
-            raise HarnessError(f"{what} is passed by value, so the function cannot fill it")
+            self._bind_field(self._pieces[parent], form, ctype, value, what)
 
-    def _signature(
-        self, values: Sequence[object], named: Mapping[str, object], returns: Any
-    ) -> tuple[Sequence[tuple[str, CType]], CType]:
-        """The parameters and the return type: from DWARF, or where it has none, as the caller states them."""
-        signature, name = self._function.signature, self._function.name
-        values = [value for value in values if not has_own_place(value)]
-        stated = None if returns is None else VOID if returns == "void" else number(number_type(returns))
-        if signature and signature.obstacle:
-            raise HarnessError(f"{name} {signature.obstacle}")
-        if signature is None or signature.parameters is None:
-            if self._abi == "avr":
-                raise HarnessError(f"there is no debug information for {name}; write it in C and build with -gdwarf-4")
-            if named or not (returned := stated or (signature and signature.returns)):
-                raise HarnessError(
-                    f"there is no debug information for {name}; build it with -g and do not strip it, or state its "
-                    'types: NumPy values as arguments in order, and returns=np.int32, returns="void" or the like'
-                )
-            return [(f"#{i + 1}", _stated(value, name)) for i, value in enumerate(values)], returned
-
-        parameters, declared = signature.parameters, signature.returns
-        if len(values) != len(parameters) or named:
-            rest = [parameter for parameter, _ in parameters[len(values) :]]
-            if len(values) > len(parameters) or set(named) != set(rest):
-                wrong = [f"{key!r} is unknown or given twice" for key in named if key not in rest]
-                wrong += [f"{key!r} is missing" for key in rest if key not in named]
-                hint = "; name the object first, such as '&model'" if parameters and parameters[0][0] == "this" else ""
-                raise HarnessError(
-                    f"{signature.spell(name)} takes {len(parameters)} argument(s), got {len(values) + len(named)}"
-                    f"{': ' * bool(wrong)}{', '.join(wrong)}{hint}"
-                )
-        if declared.dtype is None and declared.kind is not TypeKind.VOID and not declared.is_plain:
-            raise HarnessError(f"{name} returns {declared.name}, which is not plain data; wrap it to fill an Output")
-        if stated and str(stated.dtype) != str(declared.dtype):
-            raise HarnessError(f"{name} returns {declared.name}, not {stated.name}; leave out returns=")
-        return parameters, VOID if declared.kind is TypeKind.VOID else declared
-
-    def _parameter(self, position: int, name: str, ctype: CType, value: Any) -> None:
+    def _bind_parameter(self, position: int, name: str, ctype: CType, value: Any) -> None:
         what = f"{self._function.name}: {name}"
+        form = Form(name, self._role, 0, position)
         if ctype.kind is TypeKind.POINTER:
             if isinstance(value, Input) and not value.shape and not ctype.is_reference:
                 raise HarnessError(
                     f"{what} is a pointer, but its Input has no shape; give one, such as Input(np.{value.dtype}, 1)"
                 )
-            if isinstance(value, _BUFFERS) or (ctype.is_reference and not isinstance(value, str)):
-                self._buffer(Form(name, self._role, 0, position), ctype, value, what)
+            if isinstance(value, BUFFER_TYPES) or (ctype.is_reference and not isinstance(value, str)):
+                self._bind_buffer(form, ctype, value, what)
                 return
-        slot = slot_of(ctype, self._abi) if ctype.dtype is not None or ctype.is_plain else None
-        if slot is None:
+        if ctype.dtype is not None:
+            self._bind_number(form, slot_of(ctype, self._abi), ctype, value, what)
+        elif ctype.is_plain:
+            self._bind_struct(form, slot_of(ctype, self._abi), ctype, value, what)
+        else:
             raise HarnessError(f"{what} is {ctype.name}, which is not plain data; wrap the function to take a pointer")
-        if ctype.dtype is None:
-            data = bytearray(slot.size + -slot.size % ABIS[self._abi].word.itemsize)
-            role = (
-                Role.INPUT if slot.by_reference else self._role
-            )  # the callee may change its copy, so each row has one
-            self._add(Form(name, role, len(data), position, slot, slot.by_reference), data)
-            self.pack(ctype, value, what, data)
-            return
+
+    def _bind_number(self, form: Form, slot: Slot, ctype: CType, value: Any, what: str) -> None:
+        """Bind a number or an address that is passed by value."""
+        assert ctype.dtype is not None
         widened = ctype.dtype if ctype.size == slot.size else np.dtype(f"i{slot.size}")
-        form = Form(name, self._role, slot.size, position, slot)
+        form = form._replace(nbytes=slot.size, slot=slot)
         if isinstance(value, Input) and not value.shape and not isinstance(value, InOut):
             _check_by_value(value, ctype.dtype, what)
-            self._port(form, value, what, number(widened))
+            self._add_column(form, value, what, number(widened))
         elif isinstance(value, DESCRIPTIONS):
             raise HarnessError(f"{what} is passed by value, but got a buffer; pass a number, or an Input with no shape")
         else:
-            self._add(form, self.number(ctype, value, what).astype(widened).tobytes())
-            if self._function.signature and self._function.signature.parameters:
-                packing = struct.Struct(widened.char)
-                self.packers.append(partial(_pack_number, *limits(ctype.dtype), packing))
+            self._layout.add(Piece(form, self.number(ctype, value, what).astype(widened).tobytes()))
+            signature = self._function.signature
+            if signature and signature.parameters:  # otherwise the type depends on the value
+                self.repackers.append(partial(_repack_number, *limits(ctype.dtype), struct.Struct(widened.char)))
 
-    def _buffer(self, form: Form, ctype: CType, value: Any, what: str) -> None:
-        number = len(self._pieces)
-        self._layout.has_structs |= ctype.target.kind is TypeKind.STRUCT or isinstance(value, Pointer)
-        self._add_buffer(form._replace(by_pointer=True, read_only=ctype.target.const), ctype, value, what)
+    def _bind_struct(self, form: Form, slot: Slot, ctype: CType, value: Any, what: str) -> None:
+        """Bind a struct that is passed by value."""
+        data = bytearray(round_up(slot.size, ABIS[self._abi].word.itemsize))
+        form = form._replace(nbytes=len(data), slot=slot)
+        if slot.by_reference:  # the callee may change its copy, so each row has one
+            form = form._replace(role=Role.INPUT, by_pointer=True)
+        self._layout.add(Piece(form, data))
+        self.pack(ctype, value, what, data)
+
+    def _bind_field(self, holder: Piece, form: Form, ctype: CType, spec: Any, what: str) -> None:
+        """Bind an Input or an Output that stands for a number or an array inside a struct."""
+        item, shape = innermost(ctype)
+        if isinstance(spec, Scratch) or spec.at is not None or item.dtype is None:
+            raise HarnessError(f"{what} is {ctype.name}, and cannot be {spec!r}; describe its numbers one by one")
+        if spec.dtype != item.dtype or spec.nbytes != ctype.size:
+            raise HarnessError(f"{what} holds {item.dtype} of shape {shape}, but got {spec!r}")
+        if holder.form.slot is None:  # the struct has a buffer
+            self._add_column(form, spec, what)
+        elif isinstance(spec, Input) and not isinstance(spec, InOut):
+            self._check_role(spec, what)
+            holder.form = holder.form._replace(role=Role.INPUT)  # registers are filled from the row, struct and all
+            holder.inputs += (Column(form.name, spec, form.within.offset, item),)
+            self._layout.input_order.append(form.name)
+        else:
+            raise HarnessError(f"{what} is passed by value, so the function cannot fill it")
+
+    def _bind_buffer(self, form: Form, pointer: CType, value: Any, what: str) -> None:
+        """Bind a value that gets a buffer of its own, behind a parameter or a field of the type `pointer`."""
+        if isinstance(value, InOut) and pointer.target.const:
+            raise HarnessError(f"{what} is {pointer.name}, so the function cannot change it; make it an Input")
+        self._layout.has_structs |= pointer.target.kind is TypeKind.STRUCT or isinstance(value, Pointer)
+        index = len(self._pieces)  # the buffer's piece comes before any that it needs
+        self._add_buffer(form._replace(by_pointer=True, read_only=pointer.target.const), pointer, value, what)
         promised = max(self._align, getattr(value, "align", None) or 1)
-        self._pieces[number].alignment = min(max(_least_alignment(ctype, value), promised), 8)
+        self._pieces[index].alignment = min(max(least_alignment(pointer, value), promised), FULL_ALIGNMENT)
 
-    def _add_buffer(self, form: Form, ctype: CType, value: Any, what: str) -> None:
-        target = ctype.target
-        if isinstance(value, InOut) and target.const:
-            raise HarnessError(f"{what} is {ctype.name}, so the function cannot change it; make it an Input")
+    def _add_buffer(self, form: Form, pointer: CType, value: Any, what: str) -> None:
+        target = pointer.target
+        points_at_numbers = pointer.element is not None and not pointer.is_reference
         if isinstance(value, Pointer):
-            if value.offset or self._holding(value):
+            if value.offset or self._piece_behind(value):
                 raise HarnessError(f"{what} must point at the start of an instance's buffer that is passed only once")
             self._add_kept(form, value)
         elif isinstance(value, Scratch):
-            self._fill(self._add(form._replace(role=Role.SCRATCH, nbytes=value.nbytes), b""), value)
+            self._fill(self._layout.add(Piece(form._replace(role=Role.SCRATCH, nbytes=value.nbytes))), value)
         elif isinstance(value, Output) and value.is_struct:
             if target.kind is not TypeKind.STRUCT:
-                raise HarnessError(f"{what} is {ctype.name}, which points at no struct; give the Output a NumPy type")
-            self._port(form, value, what, target.complete)
+                raise HarnessError(f"{what} is {pointer.name}, which points at no struct; give the Output a NumPy type")
+            self._add_column(form, value, what, target.complete)
         elif isinstance(value, Input | Output):
             if value.at is not None:
                 raise HarnessError(f"{what} cannot be an Input or Output with at=; pass that apart from the arguments")
-            _check_element(value.dtype, ctype, what)
-            self._port(form, value, what)
-            self.packers.append(lambda _: b"")
-        elif isinstance(value, np.ndarray | bytes | bytearray) or (
-            ctype.element is not None and not ctype.is_reference
-        ):
-            data = _numbers(value, ctype, what).tobytes()
-            self._add(form._replace(nbytes=len(data)), data)
-            as_it_is = isinstance(value, np.ndarray) and value.dtype.isnative
-            self.packers.append(np.ndarray.tobytes if as_it_is else partial(_pack_numbers, ctype, what, len(data)))
-        elif innermost(target)[0].kind in (TypeKind.STRUCT, TypeKind.POINTER) or ctype.is_reference:
-            target, many = target.complete, isinstance(value, list | tuple) and not ctype.is_reference
-            packed = bytearray(target.size * (len(value) if many else 1))
-            piece = self._pieces[self._add(form, packed)]
-            piece.kept = value.kept if isinstance(value, Instance) else None
-            for index, each in enumerate(value if many else [value]):
-                self.pack(target, each, f"{what}[{index}]" if many else what, packed, index * target.size)
-            piece.form = piece.form._replace(nbytes=len(packed))
+            check_element(pointer, value.dtype, what)
+            self._add_column(form, value, what)
+            self.repackers.append(lambda _: b"")
+        elif isinstance(value, np.ndarray | bytes | bytearray) or points_at_numbers:
+            data = numbers_for(pointer, value, what).tobytes()
+            self._layout.add(Piece(form._replace(nbytes=len(data)), data))
+            is_ready = isinstance(value, np.ndarray) and value.dtype.isnative
+            self.repackers.append(np.ndarray.tobytes if is_ready else partial(_repack_list, pointer, what, len(data)))
+        elif innermost(target)[0].kind in (TypeKind.STRUCT, TypeKind.POINTER) or pointer.is_reference:
+            self._add_objects(form, pointer, value, what)
         else:
-            raise HarnessError(f"{what} does not say what it points at ({ctype.name}); pass a NumPy array or bytes")
+            raise HarnessError(f"{what} does not say what it points at ({pointer.name}); pass a NumPy array or bytes")
 
-    def _at_variable(self, spec: Any) -> None:
-        at = spec.at
-        address = self.expressions.region(at, spec.dtype, spec.shape, whole=True).address
-        name = at if isinstance(at, str) else f"{at:#010x}"
-        self._port(Form(name, self._role, 0, within=(None, address), item_bytes=spec.dtype.itemsize), spec, name)
+    def _add_objects(self, form: Form, pointer: CType, value: Any, what: str) -> None:
+        """Add a buffer with one value of the type that is pointed at, or with a list of them."""
+        target = pointer.target.complete
+        is_list = isinstance(value, list | tuple) and not pointer.is_reference
+        items = value if is_list else [value]
+        data = bytearray(target.size * len(items))
+        piece = Piece(form, data, kept=value.kept if isinstance(value, Instance) else None)
+        self._layout.add(piece)
+        for index, item in enumerate(items):
+            self.pack(target, item, f"{what}[{index}]" if is_list else what, data, index * target.size)
+        piece.form = piece.form._replace(nbytes=len(data))  # a flexible array may have made it longer
 
-    def _port(self, form: Form, spec: Input | Output, what: str, stored: CType | None = None) -> None:
+    def _bind_at_variable(self, spec: Any) -> None:
+        address = self.expressions.region(spec.at, spec.dtype, spec.shape, whole=True).address
+        name = spec.at if isinstance(spec.at, str) else f"{spec.at:#010x}"
+        form = Form(name, self._role, 0, within=Within(None, address), item_bytes=spec.dtype.itemsize)
+        self._add_column(form, spec, name)
+
+    def _add_column(self, form: Form, spec: Input | Output, what: str, stored: CType | None = None) -> None:
+        """Add the piece of an Input or an Output. `stored` is its C type, if that is not the numbers of `spec`."""
         self._check_role(spec, what)
-        port = Column(form.name, spec, 0, stored or number(spec.dtype))
+        column = Column(form.name, spec, 0, stored or number(spec.dtype))
         form = form._replace(nbytes=stored.size if stored else spec.nbytes)
         if isinstance(spec, Output):
             self._layout.output_order.append(form.name)
-            self._fill(self._layout.add(Piece(form._replace(role=Role.OUTPUT), output=port)), spec)
+            self._fill(self._layout.add(Piece(form._replace(role=Role.OUTPUT), output=column)), spec)
             return
         self._layout.input_order.append(form.name)
-        piece = self._layout.add(Piece(form._replace(role=Role.INPUT), bytes(form.nbytes), (port,)))
+        index = self._layout.add(Piece(form._replace(role=Role.INPUT), bytes(form.nbytes), (column,)))
         if isinstance(spec, InOut):
-            self._layout.return_in_place(piece)
+            self._layout.return_in_place(index)
 
-    def _fill(self, number: int, spec: Output | Scratch) -> None:
-        """Targets zero a buffer themselves. A variable holds what the firmware left in it, and so is never blank."""
-        piece = self._pieces[number]
+    def _fill(self, index: int, spec: Output | Scratch) -> None:
+        """Give a piece the first contents that the test states, or mark it as blank if the test states none."""
+        piece = self._pieces[index]
         if spec.fill is None:
-            piece.is_blank = not has_own_place(spec)
-        elif spec.fill or not piece.form.by_pointer:
+            piece.is_blank = not has_own_place(spec)  # a variable holds what the firmware has left in it
+        elif spec.fill or not piece.form.by_pointer:  # targets zero a buffer themselves
             count = piece.form.nbytes // spec.dtype.itemsize
-            self._layout.preset(number, np.full(count, spec.fill, spec.dtype).tobytes())
+            self._layout.preset(index, np.full(count, spec.fill, spec.dtype).tobytes())
 
-    def _holding(self, pointer: Pointer) -> Piece | None:
+    def _piece_behind(self, pointer: Pointer) -> Piece | None:
         return next((piece for piece in self._pieces if piece.kept is pointer.kept), None)
 
     def _add_kept(self, form: Form, pointer: Pointer) -> Piece:
+        """Add a copy of the kept buffer that a pointer from an earlier call points into."""
         kept = pointer.kept
         self._layout.has_structs = True
         if kept.instance is not None:
             raise HarnessError(f"{form.name} points into an instance; pass that by pointer, as an earlier argument")
-        form = form._replace(nbytes=len(kept.data), read_only=kept.read_only)
-        return self._pieces[self._layout.add(Piece(form, kept.data, kept=kept))]
+        piece = Piece(form._replace(nbytes=len(kept.data), read_only=kept.read_only), kept.data, kept=kept)
+        self._layout.add(piece)
+        return piece
 
     def _refuse_overlaps(self) -> None:
-        """Each would be compared with its own part of the reference, though only one can hold what was computed."""
-        forms = [p.form for p in self._pieces if p.output and not p.form.by_pointer and p.form.within[0] is None]
-        for first, second in itertools.pairwise(sorted(forms, key=lambda form: form.within[1])):
-            if second.within[1] < first.within[1] + first.nbytes:
+        """Two Outputs in the same memory would each be compared with the reference, though only one can be there."""
+        forms = [piece.form for piece in self._pieces if piece.output and not piece.form.by_pointer]
+        at_variables = sorted(
+            (form for form in forms if form.within.piece is None), key=lambda form: form.within.offset
+        )
+        for first, second in itertools.pairwise(at_variables):
+            if second.within.offset < first.within.offset + first.nbytes:
                 raise HarnessError(
                     f"the Outputs at {first.name} and at {second.name} overlap, so they cannot hold two results; "
                     "correct their at= or their shapes"
@@ -290,38 +280,9 @@ class Binder(Packer):
         if isinstance(spec, Input) and self._role is Role.INPUT:
             raise HarnessError(f"{what} is an Input, which belongs to model(); pass call() the values themselves")
 
-    def _add(self, form: Form, data: bytes | bytearray) -> int:
-        return self._layout.add(Piece(form, data))
 
-
-def _least_alignment(pointer: CType, value: Any) -> int:
-    """Behind `void *`, only an Input or an Output says what the bytes are. Others get what malloc would give."""
-    item = innermost(pointer.target)[0]
-    if isinstance(value, Instance | Pointer) or (item.kind is TypeKind.STRUCT and own(item.entry, "DW_AT_declaration")):
-        return 8
-    if item.kind is TypeKind.STRUCT:
-        return max(item.alignment, own(item.entry, "DW_AT_alignment") or 1)
-    if isinstance(value, Input | Output) or (isinstance(value, np.ndarray) and item.dtype is not None):
-        return max(int(value.dtype.itemsize), item.size)
-    return 8 if item.dtype is None else item.size
-
-
-@lru_cache(maxsize=1024)
-def slot_of(ctype: CType, abi: str) -> Slot:
-    """The caller extends a narrow integer to a word."""
-    if ctype.kind is TypeKind.STRUCT:
-        if not ctype.fields:
-            raise HarnessError(f"{ctype.name} is empty, and compilers differ on how to pass it; wrap the function")
-        size = ctype.complete.size
-        return Slot(size, ctype.alignment, ctype.float_bytes, True, by_reference=size > ABIS[abi].most_by_value)
-    if ctype.float_bytes == 2:
-        raise HarnessError("half-precision floats can be passed only in arrays; wrap the function to take a float")
-    size = max(ctype.size, ABIS[abi].word.itemsize)
-    return Slot(size, size, ctype.float_bytes)
-
-
-def _likeness(value: Any) -> object:
-    """What binding depends on, for the plainest arguments; else None."""
+def _kind_of(value: Any) -> object:
+    """Return all that binding depends on in an argument, or None unless it is a number, a flat array or an Output."""
     kind = type(value)
     if kind is np.ndarray:
         return value.dtype, value.size
@@ -332,52 +293,24 @@ def _likeness(value: Any) -> object:
     return kind if kind is int or kind is float or issubclass(kind, np.integer | np.floating) else None
 
 
-def _pack_number(low: Any, high: Any, form: struct.Struct, value: Any) -> bytes:
+def _repack_number(low: Any, high: Any, packing: struct.Struct, value: Any) -> bytes:
     if not low <= value <= high:
         raise OverflowError
-    return form.pack(value)
+    return packing.pack(value)
 
 
-def _pack_numbers(ctype: CType, what: str, nbytes: int, value: Any) -> bytes:
-    if len(data := _numbers(value, ctype, what).tobytes()) != nbytes:
+def _repack_list(pointer: CType, what: str, nbytes: int, value: Any) -> bytes:
+    data = numbers_for(pointer, value, what).tobytes()
+    if len(data) != nbytes:
         raise OverflowError
     return data
 
 
-def _stated(value: object, function: str) -> CType:
-    if isinstance(value, np.generic) or (isinstance(value, Input) and not value.shape):
-        return number(number_type(value.dtype))
-    if value is None or isinstance(value, (*_BUFFERS, str)):
-        return _ANY_POINTER
-    if isinstance(value, int):
-        return WORD if value >= 0 else number(np.dtype(np.int32), WORD.name)
-    raise HarnessError(f"the types of {function} are unknown; pass {value!r} as a NumPy value, such as np.float32(...)")
-
-
-def _numbers(value: Any, ctype: CType, what: str) -> Array:
-    if isinstance(value, bytes | bytearray):
-        # A string is ended, and padded since newlib's strlen reads eight bytes at a time.
-        is_text = ctype.target.const and ctype.target.bare_name == "char"
-        array = np.frombuffer(value + bytes(8 - len(value) % 8) if is_text else value, np.uint8)
-        if ctype.element is not None and ctype.element.itemsize > 1:
-            _check_element(array.dtype, ctype, what)
-        return array
-    if isinstance(value, np.ndarray):
-        dtype = number_type(value.dtype)
-        _check_element(dtype, ctype, what)
-        return value.astype(dtype, copy=False)
-    assert ctype.element is not None
-    return convert(value, ctype.element, what)
-
-
-def _check_element(dtype: np.dtype[Any], ctype: CType, what: str) -> None:
-    if ctype.element is not None and ctype.element != dtype:
-        raise HarnessError(f"{what} points at {ctype.element}, but got {dtype}; use np.{ctype.element}")
-
-
 def _check_by_value(spec: Input, dtype: np.dtype[Any], what: str) -> None:
-    low, high = limits(dtype)
-    floats = "f" in (spec.dtype.kind, dtype.kind)
-    fits = np.can_cast(spec.dtype, dtype) if floats else low <= spec.min_value and spec.max_value <= high
+    if "f" in (spec.dtype.kind, dtype.kind):
+        fits = np.can_cast(spec.dtype, dtype)
+    else:
+        low, high = limits(dtype)
+        fits = low <= spec.min_value and spec.max_value <= high
     if not fits:
         raise HarnessError(f"{what} cannot hold every value of {spec!r}; use np.{dtype}")

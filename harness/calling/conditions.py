@@ -1,18 +1,22 @@
-"""Vary a model's call so that it meets what it would meet on a chip that has been running for a while."""
+"""Vary a model's call so that it meets what it would meet on a chip that has been running for a while.
+
+There, memory is *dirty*: it holds leftovers and not zeros. A buffer may also be *skewed*: it lies at an address that
+has no more alignment than its type needs.
+"""
 
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from harness.calling.layout import Bound, Column, Layout, Piece
-from harness.calling.plan import Form, Role
+from harness.calling.plan import Form, Role, Within
 from harness.calling.values import Output
 from harness.firmware.symbols import Symbol
 from harness.firmware.types import number
 
 # What dirty memory holds: noise, then bytes that are NaN or -1, a type's largest values, and its lowest.
 PATTERNS = (None, 0xFF, 0x7F, 0x80)
-HEAP_END = "end of the heap"
+HEAP_END = "end of the heap"  # the name of the output that `Conditions.heap_end` adds
 
 
 @dataclass(frozen=True)
@@ -21,7 +25,7 @@ class Conditions:
 
     pattern: int = 0  # an index in PATTERNS, which also picks the skews
     dirty: frozenset[int] = frozenset()  # Outputs and Scratch that start as the pattern
-    dirty_stack_bytes: int = 0
+    dirty_stack_bytes: int = 0  # so many below the stack pointer start as the pattern
     skewed: frozenset[int] = frozenset()  # buffers that get no more alignment than they are promised
     # The rest is for a stream.
     kept: frozenset[int] = frozenset()  # Outputs and Scratch that start as the row before left them
@@ -31,15 +35,19 @@ class Conditions:
 
     @property
     def is_dirty(self) -> bool:
+        """Whether any memory is dirty or any buffer is skewed."""
         return bool(self.dirty or self.dirty_stack_bytes or self.skewed)
 
     def skew(self, layout: Layout, piece: int) -> int:
-        """The first pattern gives each buffer its least alignment. The others also shift them against each other."""
+        """Return how many bytes past a multiple of 8 a skewed buffer starts.
+
+        The first pattern gives each buffer its least alignment. The others also shift them against each other.
+        """
         return layout.pieces[piece].alignment * (1 + self.pattern * (piece + 1)) % 8
 
 
 def dirt(pattern: int, nbytes: int) -> bytes:
-    """The same for every row, so that a row that fails does so alone too."""
+    """Return the bytes of a pattern. They are the same for every row, so that a row that fails does so alone too."""
     byte = PATTERNS[pattern]
     if byte is None:
         return np.random.default_rng(0).integers(1, 256, nbytes, np.uint8).tobytes()
@@ -47,7 +55,7 @@ def dirt(pattern: int, nbytes: int) -> bytes:
 
 
 def vary(original: Layout, conditions: Conditions, contents: list[bytes]) -> Bound:
-    """`contents` are those of the variables in `conditions.restored`."""
+    """Return a call as it is under some conditions. `contents` are what the restored variables are put back to."""
     layout = original.copy()
     for index, piece in enumerate(layout.pieces[:]):
         if index in conditions.skewed:
@@ -62,7 +70,8 @@ def vary(original: Layout, conditions: Conditions, contents: list[bytes]) -> Bou
         spec = Output(f"u{end.size}")
         layout.output_order.append(HEAP_END)
         layout.add(Piece(_at(end, Role.OUTPUT), output=Column(HEAP_END, spec, 0, number(spec.dtype))))
-    layout.add_first([Piece(_at(v, Role.INPUT), data) for v, data in zip(conditions.restored, contents, strict=True)])
+    restored = zip(conditions.restored, contents, strict=True)
+    layout.add_first([Piece(_at(variable, Role.INPUT), data) for variable, data in restored])
     bound = layout.bound()
     if not conditions.dirty_stack_bytes:
         return bound
@@ -70,4 +79,4 @@ def vary(original: Layout, conditions: Conditions, contents: list[bytes]) -> Bou
 
 
 def _at(variable: Symbol, role: Role) -> Form:
-    return Form(variable.name, role, variable.size, within=(None, variable.address))
+    return Form(variable.name, role, variable.size, within=Within(None, variable.address))

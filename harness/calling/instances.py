@@ -8,11 +8,15 @@ from typing import Any
 
 import numpy as np
 
+from harness.calling.kept import Instance, Kept, Pointer
 from harness.calling.layout import Bound, Layout, Piece
 from harness.calling.packing import innermost, unpack
-from harness.calling.plan import ABIS, Form, InnerPointer, Role
-from harness.calling.values import Array, Instance, Kept, Pointer
+from harness.calling.plan import Form, InnerPointer, Role
+from harness.calling.values import Array
+from harness.firmware.abi import ABIS
 from harness.firmware.types import CType, TypeKind
+
+_Placed = list[tuple[int, Kept]]  # the buffers of one call, each with the address that it had
 
 
 def is_involved(layout: Layout) -> bool:
@@ -29,61 +33,63 @@ class Keeper:
     def __init__(self, plain: Layout) -> None:
         layout = plain.copy()
         self._word = ABIS[layout.abi].word
-        self._pieces = {number: piece for number, piece in enumerate(layout.pieces) if piece.form.by_pointer}
-        nbytes = len(self._pieces) * self._word.itemsize
+        self._buffers = {number: piece for number, piece in enumerate(layout.pieces) if piece.form.by_pointer}
+        # One more buffer holds a pointer to each of the others. The target fills it in, and it is read back.
+        nbytes = len(self._buffers) * self._word.itemsize
         table = layout.add(Piece(Form("the buffers' addresses", Role.INPUT, nbytes, by_pointer=True), bytes(nbytes)))
-        self._table = layout.read_back(table)
-        self._sources = {}  # the piece that returns each buffer that the function may write
-        for index, (number, piece) in enumerate(self._pieces.items()):
-            piece.form = piece.form._replace(
-                links=(*piece.form.links, InnerPointer(table, index * self._word.itemsize, 0))
-            )
+        self._table_output = layout.read_back(table)
+        self._outputs = {}  # by the number of each buffer that the function may write, that of the piece returning it
+        for index, (number, piece) in enumerate(self._buffers.items()):
+            piece.link(InnerPointer(table, index * self._word.itemsize, 0))
             if not piece.form.read_only:
-                self._sources[number] = number if piece.form.role is Role.OUTPUT else layout.read_back(number)
+                self._outputs[number] = number if piece.form.role is Role.OUTPUT else layout.read_back(number)
         self.bound: Bound = layout.bound()
 
     def keep(self, record: Array, outputs: list[Any]) -> None:
-        """Bring the instances that were passed up to date, and make one of each output that points into a buffer."""
-        places = []
-        addresses = self._returned(record, self._table).view(self._word).tolist()
-        for address, (number, piece) in zip(addresses, self._pieces.items(), strict=True):
+        """Bring the instances that were passed up to date, and make one of each output that points into a buffer.
+
+        `record` is the call's result, and `outputs` are its unpacked outputs, which are replaced in the list.
+        """
+        addresses = self._returned(record, self._table_output).view(self._word).tolist()
+        placed: _Placed = []
+        for address, (number, piece) in zip(addresses, self._buffers.items(), strict=True):
             kept = piece.kept or Kept(read_only=piece.form.read_only)
-            source = self._sources.get(number)
-            kept.data = bytes(piece.data) if source is None else self._returned(record, source).tobytes()
-            places.append((address, kept))
-        for (_, kept), piece in zip(places, self._pieces.values(), strict=True):
+            output = self._outputs.get(number)
+            kept.data = bytes(piece.data) if output is None else self._returned(record, output).tobytes()
+            placed.append((address, kept))
+        for (_, kept), piece in zip(placed, self._buffers.values(), strict=True):
             if kept.instance is not None:
                 fields = unpack(kept.type, np.frombuffer(kept.data, np.uint8))
-                kept.instance.update(_linked(kept.type, fields, places, []))
-            for index, port in enumerate(self.bound.outputs):
-                if piece.output and port.name == piece.output.name and port.spec.is_struct:
-                    found: list[Pointer] = []
-                    fields = _linked(port.type, outputs[index], places, found)
-                    if found:
-                        outputs[index] = Instance(fields, kept, port.type)
+                kept.instance.update(_with_pointers(kept.type, fields, placed, []))
+            for index, column in enumerate(self.bound.outputs):
+                if piece.output and column.name == piece.output.name and column.spec.is_struct:
+                    made: list[Pointer] = []
+                    fields = _with_pointers(column.type, outputs[index], placed, made)
+                    if made:
+                        outputs[index] = Instance(fields, kept, column.type)
 
     def _returned(self, record: Array, piece: int) -> Array:
         argument = self.bound.plan.arguments[piece]
         return record.view(np.uint8)[argument.offset :][: argument.form.nbytes].copy()
 
 
-def _linked(ctype: CType, value: Any, places: list[tuple[int, Kept]], found: list[Pointer]) -> Any:
-    """`value` with a `Pointer` for each address in one of the buffers, or just past its end. They go to `found` too."""
+def _with_pointers(ctype: CType, value: Any, placed: _Placed, made: list[Pointer]) -> Any:
+    """Return `value` with a `Pointer` for each address in a buffer or just past its end, and add those to `made`."""
     if not _has_pointers(ctype):
         return value
     if ctype.kind is TypeKind.STRUCT:
-        return {name: _linked(field.type, value[name], places, found) for name, field in ctype.fields.items()}
+        return {name: _with_pointers(field.type, value[name], placed, made) for name, field in ctype.fields.items()}
     if ctype.kind is TypeKind.ARRAY:
-        return [_linked(ctype.target, item, places, found) for item in value]
-    for start, kept in places:
+        return [_with_pointers(ctype.target, item, placed, made) for item in value]
+    for start, kept in placed:
         if start <= value <= start + len(kept.data):
-            found.append(Pointer(int(value), kept, int(value) - start))
-            return found[-1]
+            made.append(Pointer(int(value), kept, int(value) - start))
+            return made[-1]
     return int(value)
 
 
 def _has_pointers(ctype: CType) -> bool:
-    item = innermost(ctype)[0]
+    item, _ = innermost(ctype)
     if item.kind is TypeKind.STRUCT:
         return any(_has_pointers(field.type) for field in item.fields.values())
     return item.kind is TypeKind.POINTER

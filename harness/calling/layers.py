@@ -24,11 +24,11 @@ class Layer:
 
 @dataclass(frozen=True, eq=False)
 class Tap:
-    """A layer as it lies in one image."""
+    """A `Layer` with its names resolved to addresses in one image."""
 
-    number: int
-    kind: str  # its operator or its function
-    function: int
+    number: int  # among the model's layers, from 0
+    kind: str  # the name of its operator or its function
+    function: int  # its address
     outputs: tuple[Output, ...]
     addresses: tuple[int, ...]  # of those outputs
 
@@ -37,8 +37,11 @@ class Tap:
 
 
 def taps_of(expressions: Expressions, layers: Iterable[Layer] | None) -> list[Tap]:
+    """Resolve the value of a `layers=` option, which may also be a single layer."""
+    if layers is None:
+        return []
     taps = []
-    for number, layer in enumerate(layers if isinstance(layers, Iterable) else [layers] * (layers is not None)):
+    for number, layer in enumerate(layers if isinstance(layers, Iterable) else [layers]):
         if not isinstance(layer, Layer):
             raise HarnessError(f'layers= is a list such as [Layer("conv", Output(..., at="ping"))]; got {layer!r:.60}')
         function = layer.function

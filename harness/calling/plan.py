@@ -1,48 +1,58 @@
-"""Plan where each argument of a call goes."""
+"""The plan of a call, which says where each piece of its data goes. It is all that a target needs to make the call.
+
+A *piece* is an argument, or what a field of an argument points at, or a variable that is set or read with the call.
+Pieces go by their *number*, which is their index in `Plan.arguments`. Their data travels in three kinds of record: a
+*row* with the inputs of one call, the *constants* that all rows share, and a *result* for each row.
+"""
 
 import enum
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from harness.calling.aapcs import Aapcs
-from harness.calling.avr import Avr
-from harness.calling.riscv import Ilp32
-from harness.calling.slots import Locations, Slot
 from harness.calling.values import MAX_BUFFER_BYTES, Array
 from harness.errors import HarnessError
+from harness.firmware.abi import ABIS as ABIS
+from harness.firmware.abi import Locations, Slot, round_up
 from harness.firmware.image import Function
 
-VALUE_OFFSET = 24  # in a result, after its counts
+# A result starts with these counts. The return value follows at VALUE_OFFSET, and then the outputs.
+_COUNTS = {"cycles": "i8", "instructions": "i8", "stack": "i4", "new_branches": "i4"}
+VALUE_OFFSET = 24
 
-ABIS: dict[str, Any] = {
-    "aapcs": Aapcs(hard_float=False),
-    "aapcs-vfp": Aapcs(hard_float=True),
-    "avr": Avr(),
-    "ilp32": Ilp32(),
-}
+_RESULT_POSITION = -1  # of the hidden first argument that points at a struct which is returned in memory
+_BYTES_BY_VALUE = 1024  # allowed beyond the limit on buffers, so that a buffer of just that size can have company
+_MOST_PLANS = 1024  # that are kept for one function
 
 
 class Role(enum.IntEnum):
+    """Where the data of a piece comes from or goes to."""
+
     INPUT = enum.auto()  # comes from each row of the batch
-    OUTPUT = enum.auto()
-    CONSTANT = enum.auto()
-    SCRATCH = enum.auto()
+    OUTPUT = enum.auto()  # goes into each result
+    CONSTANT = enum.auto()  # comes from the constants
+    SCRATCH = enum.auto()  # is neither sent nor returned
+
+
+class Within(NamedTuple):
+    """A place in another piece's data, or in the firmware's own memory."""
+
+    piece: int | None  # None for the firmware's memory
+    offset: int  # in bytes from the start of that piece, or else an address
 
 
 class InnerPointer(NamedTuple):
-    """A pointer in another piece's data, to some place in a buffer."""
+    """A pointer in the data of one piece to some place in the buffer of another."""
 
-    piece: int
-    at: int  # the pointer's offset in that piece
+    piece: int  # the one that holds the pointer
+    at: int  # the pointer's offset in that piece, in bytes
     offset: int  # of the place in the buffer
 
 
 class Form(NamedTuple):
-    """A piece of a call's data: an argument, or what an argument's field points at, or a variable."""
+    """All that a plan depends on in one piece: its size and how it is passed, but not its data."""
 
     name: str
     role: Role
@@ -51,30 +61,32 @@ class Form(NamedTuple):
     slot: Slot | None = None  # of what is passed by value
     by_pointer: bool = False  # it has a buffer of its own
     read_only: bool = False
-    within: tuple[int | None, int] = (None, 0)  # another piece's number and an offset, or None and an address
-    item_bytes: int = 1
+    within: Within = Within(None, 0)
+    item_bytes: int = 1  # of each number of an Input or Output at a variable, which may be a peripheral's register
     skew: int = 0  # its own buffer starts this many bytes past a multiple of 8
     links: tuple[InnerPointer, ...] = ()  # pointers into its buffer, besides any that `position` or `within` gives
 
 
 @dataclass(frozen=True, eq=False)
 class Argument:
+    """A piece with its place in the call."""
+
     form: Form
-    words: Locations  # where it, or the pointer to it, is passed
-    offset: int  # of its data in an input row, a result row or the constants, by its role
+    words: Locations  # where it, or the pointer to it, is passed; empty if it is no parameter
+    offset: int  # in bytes, of its data in a row, a result or the constants, by its role
 
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """How to call one function with arguments of given types and sizes. A target needs nothing else."""
+    """How to call one function with arguments of given types and sizes."""
 
     function: Function
     arguments: tuple[Argument, ...]
-    stacked_bytes: int
-    value_words: Locations  # empty for void, and where the value comes back in the first output's buffer
+    stacked_bytes: int  # that the arguments take on the stack, with padding
+    value_words: Locations  # empty for void, and where the value comes back in the buffer of the last argument
     value_bytes: int
     row_bytes: int
-    result: np.dtype[Any]  # cycles, instructions, stack bytes and new branches; then the value and the outputs
+    result: np.dtype[Any]  # has a field for each count, and room for the return value and the outputs
     word_bytes: int
     # Every row finds these bytes just below its stack pointer, and other leftovers in the registers that it is not
     # given. A target that cannot place them uses other bytes that are not zero.
@@ -82,69 +94,89 @@ class Plan:
 
     @property
     def buffers(self) -> list[Argument]:
+        """The pieces for which the target must find room."""
         return [argument for argument in self.arguments if argument.form.by_pointer]
 
     @property
     def in_place(self) -> list[Argument]:
         """The inputs and outputs that lie in a variable, or in another argument's buffer."""
-        return [a for a in self.arguments if a.form.position is None and not a.form.by_pointer]
+        return [each for each in self.arguments if each.form.position is None and not each.form.by_pointer]
 
     def joined(self, results: Iterable[Array]) -> Array:
-        """Joined as bytes, since NumPy would keep only the named fields."""
+        """Return several arrays of results as one. They are joined as bytes, as NumPy would keep only the counts."""
         return np.concatenate([part.view(np.uint8) for part in results]).view(self.result)
 
     def address(self, argument: Argument, buffers: Mapping[Argument, int]) -> int:
-        """Where a target that has placed the buffers has an argument's data."""
+        """Return the address of an argument's data, given the addresses at which a target has placed the buffers."""
         if argument.form.by_pointer:
             return buffers[argument]
         parent, offset = argument.form.within
         return offset if parent is None else buffers[self.arguments[parent]] + offset
 
     def pointers(self, role: Role, buffers: Mapping[Argument, int]) -> list[tuple[int, Array]]:
-        """The fields that point at buffers: each one's offset in the data of a role, and its bytes."""
+        """Return the fields in the data of a role that point into the buffers: each one's offset, and its bytes."""
         found = []
         for argument, address in buffers.items():
             parent, at = argument.form.within
-            for link in [*([] if parent is None else [InnerPointer(parent, at, 0)]), *argument.form.links]:
-                if self.arguments[link.piece].form.role is role:
+            links = argument.form.links if parent is None else (InnerPointer(parent, at, 0), *argument.form.links)
+            for link in links:
+                holder = self.arguments[link.piece]
+                if holder.form.role is role:
                     pointer = np.frombuffer((address + link.offset).to_bytes(self.word_bytes, "little"), np.uint8)
-                    found.append((self.arguments[link.piece].offset + link.at, pointer))
+                    found.append((holder.offset + link.at, pointer))
         return found
 
 
 def linked(data: Array, pointers: list[tuple[int, Array]]) -> Array:
-    """Rows or constants, with the result of `Plan.pointers` filled in."""
+    """Return rows or constants with the fields from `Plan.pointers` filled in. `data` itself is not changed."""
     data = data.copy() if pointers else data
     for offset, pointer in pointers:
         data[..., offset : offset + len(pointer)] = pointer
     return data
 
 
-@lru_cache(maxsize=1024)
 def make_plan(function: Function, forms: tuple[Form, ...], returned: Slot | None, abi: str) -> Plan:
+    """Return the plan of a call. Equal calls get the same object, by which a target finds what it has prepared."""
+    key = (forms, returned, abi)
+    plan: Plan | None = function.plans.get(key)
+    if plan is None:
+        if len(function.plans) >= _MOST_PLANS:
+            function.plans.clear()
+        plan = function.plans[key] = _new_plan(function, forms, returned, abi)
+    return plan
+
+
+def _new_plan(function: Function, forms: tuple[Form, ...], returned: Slot | None, abi: str) -> Plan:
     rules = ABIS[abi]
-    word = Slot(rules.word.itemsize, rules.word.itemsize)
-    value_words = () if returned is None else rules.place_result(returned)
+    value_bytes = returned.size if returned else 0
+    value_words = rules.place_result(returned) if returned else ()
     if value_words is None:
-        assert returned is not None
-        forms = (*forms, Form("return value", Role.OUTPUT, returned.size, position=-1, by_pointer=True))
+        forms = (*forms, Form("return value", Role.OUTPUT, value_bytes, _RESULT_POSITION, by_pointer=True))
+
     passed = sorted((form.position, number) for number, form in enumerate(forms) if form.position is not None)
-    places, stacked_bytes = rules.place([forms[number].slot or word for _, number in passed])
+    places, stacked_bytes = rules.place([forms[number].slot or rules.pointer for _, number in passed])
     words = {number: place for (_, number), place in zip(passed, places, strict=True)}
 
-    ends = dict.fromkeys(Role, 0)
-    value_bytes = returned.size if returned else 0
-    ends[Role.OUTPUT] = VALUE_OFFSET + value_bytes + -value_bytes % 8
+    total = sum(form.nbytes for form in forms)
+    if total > MAX_BUFFER_BYTES + _BYTES_BY_VALUE:
+        raise HarnessError(f"the buffers for {function.name} need {total:,} bytes; the limit is {MAX_BUFFER_BYTES:,}")
+    ends = dict.fromkeys(Role, 0)  # of the data of each role so far
+    ends[Role.OUTPUT] = VALUE_OFFSET + round_up(value_bytes, 8)
     arguments = []
     for number, form in enumerate(forms):
-        arguments.append(
-            Argument(form, words.get(number, ()), VALUE_OFFSET if form.position == -1 else ends[form.role])
-        )
-        ends[form.role] += form.nbytes * (form.position != -1)
-    if (total := sum(form.nbytes for form in forms)) > MAX_BUFFER_BYTES + 1024:
-        raise HarnessError(f"the buffers for {function.name} need {total:,} bytes; the limit is {MAX_BUFFER_BYTES:,}")
-    names, formats = ["cycles", "instructions", "stack", "new_branches"], ["i8", "i8", "i4", "i4"]
-    result = np.dtype({"names": names, "formats": formats, "itemsize": ends[Role.OUTPUT]})
+        if form.position == _RESULT_POSITION:
+            offset = VALUE_OFFSET
+        else:
+            offset = ends[form.role]
+            ends[form.role] += form.nbytes
+        arguments.append(Argument(form, words.get(number, ()), offset))
     return Plan(
-        function, tuple(arguments), stacked_bytes, value_words or (), value_bytes, ends[Role.INPUT], result, word.size
+        function=function,
+        arguments=tuple(arguments),
+        stacked_bytes=stacked_bytes,
+        value_words=value_words or (),
+        value_bytes=value_bytes,
+        row_bytes=ends[Role.INPUT],
+        result=np.dtype({"names": list(_COUNTS), "formats": list(_COUNTS.values()), "itemsize": ends[Role.OUTPUT]}),
+        word_bytes=rules.word.itemsize,
     )

@@ -1,10 +1,12 @@
-"""What goes into and comes out of a model, and exact conversion to C's number types."""
+"""The descriptions of what goes into and comes out of a model, and exact conversion to C's number types.
+
+A *raw* value is a number as the firmware holds it. It stands for the *real* value (raw - zero_point) * scale.
+"""
 
 import math
 import numbers
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
@@ -32,7 +34,7 @@ class _Tensor:
         self.nbytes = self.size * self.dtype.itemsize
         if self.nbytes > MAX_BUFFER_BYTES:
             raise HarnessError(f"shape {self.shape} needs {self.nbytes:,} bytes; the limit is {MAX_BUFFER_BYTES:,}")
-        self.whole = np.dtype((self.dtype, self.shape))
+        self.whole = np.dtype((self.dtype, self.shape))  # all its elements as one item
         if not (is_finite(scale) and is_finite(zero_point) and scale):
             raise HarnessError(
                 f"expected a finite, non-zero scale and a finite zero_point, got {scale!r}, {zero_point!r}"
@@ -44,6 +46,7 @@ class _Tensor:
 
     @property
     def is_plain(self) -> bool:
+        """Whether its raw values are its real ones."""
         return (self.scale, self.zero_point) == (1, 0)
 
     @property
@@ -52,6 +55,7 @@ class _Tensor:
         return self.dtype.kind in "iu" and not self.is_plain
 
     def real(self, raw: Array) -> Array:
+        """Return the real values that raw ones stand for."""
         reals = raw.astype(np.float64)
         if self.zero_point:
             reals -= self.zero_point
@@ -88,7 +92,7 @@ class Input(_Tensor):
             raise HarnessError(
                 f"expected finite bounds with min_value <= max_value, got {min_value!s} and {max_value!s}"
             )
-        self.is_uniform = not (np.ndim(self.min_value) or np.ndim(self.max_value))
+        self.is_uniform = not (np.ndim(self.min_value) or np.ndim(self.max_value))  # all elements have one range
 
     def _bound(self, given: ArrayLike, what: str) -> Any:
         array = convert(given, self.dtype, what)
@@ -98,15 +102,17 @@ class Input(_Tensor):
             raise HarnessError(
                 f"{what} has shape {array.shape}; give one number, or an array that broadcasts to {self.shape}"
             ) from None
-        return array if (array > array.flat[0]).any() or (array < array.flat[0]).any() else _number(array.min())
+        elements_differ = (array > array.flat[0]).any() or (array < array.flat[0]).any()
+        return array if elements_differ else _number(array.min())
 
     def rails(self) -> tuple[Array, Array]:
-        """The least and the largest value of each element, flattened."""
-        low, high = (np.full(self.shape, bound, self.dtype).ravel() for bound in (self.min_value, self.max_value))
+        """Return the least and the largest value of each element, as two flat arrays."""
+        low = np.full(self.shape, self.min_value, self.dtype).ravel()
+        high = np.full(self.shape, self.max_value, self.dtype).ravel()
         return low, high
 
     def batch(self, values: object, what: str) -> Array:
-        """`values` as an array of this type with one row per prediction. If it is quantised, floats are real values."""
+        """Return `values` as raw ones, with a row per prediction. For a quantised Input, floats are real values."""
         if self.is_quantised and holds_floats(values):
             values = quantise(values, self.dtype, self.scale, self.zero_point, what)
         rows = convert(values, self.dtype, what)
@@ -114,8 +120,13 @@ class Input(_Tensor):
             wanted = str(("n", *self.shape)).replace("'", "")
             advice = "wrap a single input in a list" if rows.shape == self.shape else "reshape it, or correct the Input"
             raise HarnessError(f"{what} needs shape {wanted}, one row per prediction, but has {rows.shape}; {advice}")
+        self._check_range(rows, what)
+        return rows
+
+    def _check_range(self, rows: Array, what: str) -> None:
         if not self.is_uniform:
-            if (outside := ~((self.min_value <= rows) & (rows <= self.max_value))).any():
+            outside = ~((self.min_value <= rows) & (rows <= self.max_value))
+            if outside.any():
                 index = int(outside.argmax())
                 low, high = (rail[index % self.size] for rail in self.rails())
                 raise HarnessError(
@@ -127,18 +138,18 @@ class Input(_Tensor):
                 f"{what} must lie in {self.min_value}..{self.max_value}, but spans {rows.min()}..{rows.max()}; "
                 "clip it, or widen the Input"
             )
-        return rows
 
     @property
     def simplest(self) -> Any:
-        """The value nearest to zero; where the elements' bounds differ, that of each."""
+        """The value in range that is nearest to zero. If the elements' ranges differ, it is an array."""
         if self.is_uniform:
             return min(max(0, self.min_value), self.max_value)
         return self.nearest(np.zeros(self.shape))
 
     def nearest(self, reals: Any) -> Array:
-        """The values of this type and range that are nearest to `reals`, which are rows of any shape."""
-        low, high = np.asarray(self.min_value, self.dtype), np.asarray(self.max_value, self.dtype)
+        """Return the raw values in range that are nearest to some floats, in their shape. No scale is applied."""
+        low = np.asarray(self.min_value, self.dtype)
+        high = np.asarray(self.max_value, self.dtype)
         shape = np.shape(reals)
         reals = np.asarray(reals) if self.is_uniform else np.reshape(reals, (-1, *self.shape))
         reals = np.nan_to_num(np.rint(reals) if self.dtype.kind != "f" else reals)
@@ -148,13 +159,15 @@ class Input(_Tensor):
 
     def from_unit(self, shares: Array) -> Array:
         """Map -1..1 to the range, and clip what lies outside. For integers, 0 maps to the upper middle value."""
-        middle, half = self.min_value / 2 + self.max_value / 2, self.max_value / 2 - self.min_value / 2
+        middle = self.min_value / 2 + self.max_value / 2  # halved first, as the sum may overflow
+        half = self.max_value / 2 - self.min_value / 2
         rows = shares if self.is_uniform else shares.reshape(-1, *self.shape)
         reals = middle + half * np.clip(rows, -1, 1) + (0 if self.dtype.kind == "f" else 1e-6)
         return self.nearest(reals).reshape(np.shape(shares))
 
     def __repr__(self) -> str:
-        low, high = np.asarray(self.min_value).tolist(), np.asarray(self.max_value).tolist()
+        low = np.asarray(self.min_value).tolist()
+        high = np.asarray(self.max_value).tolist()
         bounds = f", min_value={low}, max_value={high}" if self._bounded else ""
         return f"{type(self).__name__}(np.{self.dtype}, {self.shape}{bounds})"
 
@@ -210,41 +223,8 @@ class Scratch:
         return f"Scratch({self.nbytes})"
 
 
-@dataclass(eq=False)
-class Kept:
-    """The contents of a buffer that outlives its call, because an `Instance` is in it or points into it."""
-
-    data: bytes = b""
-    read_only: bool = False
-    instance: "Instance | None" = None
-    type: Any = None  # the C type of that instance
-
-
-class Instance(dict[str, Any]):
-    """A struct that a call has filled, and that points into that call's buffers. Later calls bring it up to date."""
-
-    def __init__(self, fields: dict[str, Any], kept: Kept, ctype: Any) -> None:
-        super().__init__(fields)
-        self.kept = kept
-        kept.instance = self
-        kept.type = ctype
-
-
-class Pointer(int):
-    """An address that a call had, which stands for the same place in a kept buffer."""
-
-    kept: Kept
-    offset: int
-
-    def __new__(cls, address: int, kept: Kept | None = None, offset: int = 0) -> Self:
-        """The defaults are for `copy`, which sets the attributes afterwards."""
-        pointer = super().__new__(cls, address)
-        pointer.kept = kept or Kept()
-        pointer.offset = offset
-        return pointer
-
-
 def alignment(align: Any) -> int | None:
+    """Return the value of an `align=` option, having checked it."""
     if align is None:
         return None
     if not (isinstance(align, numbers.Integral) and int(align) > 0 and int(align).bit_count() == 1):
@@ -253,21 +233,24 @@ def alignment(align: Any) -> int | None:
 
 
 def has_own_place(argument: object) -> bool:
-    """Whether it is an Input or Output at a variable, which no parameter takes."""
+    """Whether an argument is an Input or Output at a variable, which no parameter takes."""
     return isinstance(argument, _Tensor) and argument.at is not None
 
 
 def location(at: Any) -> str | int:
+    """Return the value of an `at=` option, having checked it."""
     if not (isinstance(at, str) or (isinstance(at, numbers.Integral) and 0 <= int(at) < 2**32)):
         raise HarnessError(f"expected a C expression as text, or a 32-bit address; got {at!r:.60}")
     return at if isinstance(at, str) else int(at)
 
 
 def is_finite(value: object) -> bool:
+    """Whether a value of any type is one finite number."""
     return isinstance(value, numbers.Real) and math.isfinite(value)
 
 
 def number_type(dtype: Any) -> np.dtype[Any]:
+    """Return a NumPy type that C has too, in the host's byte order. Python's int and float state no size."""
     try:
         found: np.dtype[Any] = np.dtype(dtype)
     except TypeError:
@@ -278,14 +261,19 @@ def number_type(dtype: Any) -> np.dtype[Any]:
 
 
 def limits(dtype: np.dtype[Any]) -> tuple[Any, Any]:
+    """Return the least and the largest finite value of a type, as Python numbers."""
     if dtype.kind == "f":
         return -float(np.finfo(dtype).max), float(np.finfo(dtype).max)
-    bits = 1 if dtype.kind == "b" else dtype.itemsize * 8
-    return (-(1 << bits - 1), (1 << bits - 1) - 1) if dtype.kind == "i" else (0, (1 << bits) - 1)
+    return integer_limits(1 if dtype.kind == "b" else 8 * dtype.itemsize, is_signed=dtype.kind == "i")
+
+
+def integer_limits(bits: int, is_signed: bool) -> tuple[int, int]:
+    low = -(1 << (bits - 1)) if is_signed else 0
+    return low, low + (1 << bits) - 1
 
 
 def convert(values: object, dtype: np.dtype[Any], what: str) -> Array:
-    """`values` as `dtype`. Floats round to a narrower float; nothing is wrapped, truncated or overflowed."""
+    """Return `values` as `dtype`. Floats round to a narrower float, but to wrap, truncate or overflow is an error."""
     if isinstance(values, np.ndarray) and values.dtype == dtype:
         return np.asarray(values)
     try:
@@ -304,8 +292,10 @@ def convert(values: object, dtype: np.dtype[Any], what: str) -> Array:
             if not low <= extreme <= high:
                 raise HarnessError(f"{what} has the value {extreme}, outside {dtype}'s {low}..{high}; scale or clip it")
     converted = array.astype(dtype)
-    if dtype.kind != "f" and array.dtype.kind in "fO" and (fractions := array[converted != array]).size:
-        raise HarnessError(f"{what} has the value {fractions[0]}, but {dtype} holds whole numbers; quantise it first")
+    if dtype.kind != "f" and array.dtype.kind in "fO":
+        inexact = array[converted != array]
+        if inexact.size:
+            raise HarnessError(f"{what} has the value {inexact[0]}, but {dtype} holds whole numbers; quantise it first")
     return converted
 
 
@@ -317,7 +307,7 @@ def holds_floats(values: object) -> bool:
 
 
 def quantise(reals: Any, dtype: np.dtype[Any], scale: float, zero_point: float, what: str) -> Array:
-    """The nearest raw values, clipped to the type. Halves round away from zero, as in TFLite's QUANTIZE."""
+    """Return the nearest raw values, clipped to the type. Halves round away from zero, as in TFLite's QUANTIZE."""
     steps = np.asarray(reals, np.float64) / scale
     if np.isnan(steps).any():
         raise HarnessError(f"{what} holds NaN, which cannot be quantised; leave those rows out")
@@ -326,7 +316,7 @@ def quantise(reals: Any, dtype: np.dtype[Any], scale: float, zero_point: float, 
 
 
 def scalar(value: object, dtype: np.dtype[Any], what: str) -> Any:
-    """One Python number that `dtype` holds exactly."""
+    """Return a value as one Python number that `dtype` can hold, by the rules of `convert`."""
     array = convert(value, dtype, what)
     if array.ndim:
         raise HarnessError(f"{what} must be one number, got an array of shape {array.shape}")

@@ -1,3 +1,7 @@
+"""Single calls and models with numbers and arrays, and the errors for arguments that do not suit a function."""
+
+from itertools import product
+
 import numpy as np
 import pytest
 
@@ -35,12 +39,16 @@ const int *address(void) { return &answer; }
 """
 
 
-@pytest.fixture(params=["cortex-m0", "cortex-m3", "cortex-m4"])
-def target(request, compiler, compile_text):
-    return harness.Emulator(compile_text(SOURCE, request.param, compiler=compiler))
+@pytest.fixture(
+    scope="module", params=list(product(["clang", "gcc"], ["cortex-m0", "cortex-m3", "cortex-m4"])), ids="-".join
+)
+def target(request, compile_text):
+    compiler_name, core = request.param
+    compiler = request.getfixturevalue("gcc") if compiler_name == "gcc" else None
+    return harness.Emulator(compile_text(SOURCE, core, compiler=compiler))
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def m4(compile_text):
     return harness.Emulator(compile_text(SOURCE))
 
@@ -187,8 +195,8 @@ def test_text_is_ended_and_safe_for_strlen(compile_text, compiler):
     assert [mcu.call("size", b"x" * n).value for n in range(18)] == list(range(18))
 
 
-def test_closed_target(m4):
-    with m4:
-        model = m4.model("negate", Input(np.int8))
+def test_closed_target(compile_text):
+    with harness.Emulator(compile_text(SOURCE)) as mcu:
+        model = mcu.model("negate", Input(np.int8))
     with pytest.raises(HarnessError, match="is closed"):
         model.run([1])

@@ -48,7 +48,8 @@ void layer(const short *x, const signed char *w, int *y) {
         y[u] = (int)sum > 0 ? (int)sum >> 8 : 0;
     }
 }"""
-BYTE, WORD = Input(np.int8), Input(np.int32)
+BYTE = Input(np.int8)
+WORD = Input(np.int32)
 
 
 @pytest.fixture(scope="module")
