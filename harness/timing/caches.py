@@ -1,7 +1,8 @@
-"""The compiled model of caches with sets, and of RAM with wait states.
+"""The compiled model of data caches, of code caches with sets, and of RAM with wait states.
 
-Such a cache is large, and the core stands still while a line is refilled. So unlike in wait_states.py, only the order
-of accesses matters, and not their times. Within a set, the line least recently used drops out.
+The core stands still while a line of such a cache is refilled. So unlike in wait_states.py, only the order of accesses
+matters, and not their times. Within a set, the line least recently used drops out. A data cache in which any line can
+lie anywhere is a cache of one set.
 """
 
 import numpy as np
@@ -12,8 +13,11 @@ from harness.native import NativeRecord, address_of, at, compiled
 _REGION_WORDS = 3  # in `Caches.ram`
 
 
-class _Cache(NativeRecord):
-    """One cache. A line is an address divided by the size of a line, and its tag is that number plus 1."""
+class CacheTags(NativeRecord):
+    """Which lines one cache holds.
+
+    A line is an address divided by the size of a line, and its tag is that number plus 1.
+    """
 
     tags: int  # host address of an array: for each set, its tags from the newest to the oldest, and 0 for an empty way
     set_mask: int  # the number of sets, less one
@@ -23,8 +27,8 @@ class _Cache(NativeRecord):
 class Caches(NativeRecord):
     """A chip's caches, and the speed of the memories behind them. `isa.memory.Flash` describes the timing's fields."""
 
-    code: _Cache
-    data: _Cache  # the same as `code` where they are shared
+    code: CacheTags
+    data: CacheTags  # the same as `code` where they are shared
     all_tags: int  # host address of the tags of both, and how many there are
     tag_count: int
     line_bits: int  # the base-2 logarithm of a line's bytes
@@ -39,13 +43,13 @@ class Caches(NativeRecord):
 def caches_of(core: Core) -> tuple[Caches, list[object]]:
     """Return the record for a core, and the arrays that it points to, which the caller must keep alive."""
     flash = core.flash
-    code_lines = data_lines = 0
-    if flash.has_sets:
-        code_lines = max(flash.cache_lines, 1)  # with its cache off, code still has the flash's buffer of one line
-        data_lines = flash.data_cache_lines
+    # Without sets, wait_states.py models the code's cache. With that cache off, code still has a buffer of one line.
+    code_lines = max(flash.cache_lines, 1) if flash.has_sets else 0
+    data_lines = flash.data_cache_lines
+    data_ways = flash.data_cache_ways if flash.has_sets else data_lines
     tags = np.zeros(code_lines + data_lines, np.int32)
     code = _cache(address_of(tags), code_lines, flash.cache_ways)
-    data = _cache(address_of(tags) + tags.itemsize * code_lines, data_lines, flash.data_cache_ways)
+    data = _cache(address_of(tags) + tags.itemsize * code_lines, data_lines, data_ways)
     regions = [(region.start, region.end, region.wait_states) for region in core.ram]
     ram = np.array([*regions, (0, 2**32, core.ram[0].wait_states if core.ram else 0)], np.int64)
     record = Caches(
@@ -55,17 +59,17 @@ def caches_of(core: Core) -> tuple[Caches, list[object]]:
         tag_count=len(tags),
         line_bits=flash.line_bytes.bit_length() - 1,
         wait_states=flash.wait_states,
-        refill_cycles=flash.refill_cycles,
-        burst_saving=flash.burst_saving,
-        caches_ram=bool(core.chip and core.chip.caches_ram and data_lines),
+        refill_cycles=flash.refill_cycles if flash.has_sets else 0,
+        burst_saving=flash.burst_saving if flash.has_sets else 0,
+        caches_ram=bool(core.chip and core.chip.caches_ram and data_lines and flash.has_sets),
         ram=address_of(ram),
     )
     return record, [tags, ram]
 
 
-def _cache(tags: int, lines: int, ways: int) -> _Cache:
+def _cache(tags: int, lines: int, ways: int) -> CacheTags:
     ways = min(ways, lines)
-    return _Cache(tags, lines // ways - 1 if ways else 0, ways)
+    return CacheTags(tags, lines // ways - 1 if ways else 0, ways)
 
 
 @compiled
@@ -77,7 +81,7 @@ def empty(caches: Caches) -> None:
 
 
 @compiled
-def _use(cache: _Cache, line: int) -> bool:
+def _use(cache: CacheTags, line: int) -> bool:
     """Make a line the newest of its set, and return whether the cache held it already."""
     tags = at(cache.tags + 4 * (line & cache.set_mask) * cache.ways, np.int32)
     moved = np.int32(line + 1)
@@ -89,7 +93,7 @@ def _use(cache: _Cache, line: int) -> bool:
 
 
 @compiled
-def _from_flash(caches: Caches, cache: _Cache, start: int, end: int) -> int:
+def _from_flash(caches: Caches, cache: CacheTags, start: int, end: int) -> int:
     waits = 0
     for line in range(start >> caches.line_bits, ((end - 1) >> caches.line_bits) + 1):
         if not _use(cache, line):

@@ -11,7 +11,7 @@ state's number above `STATE_SHIFT`, and cycles below it:
 An edge keeps the last key that it met in a Hint, with the answer, and translated code looks there first.
 
 Code with many paths through a large cache has more states than there is room for. The model is then stepped directly.
-Caches with sets always are, and the hooks here lead to their model in caches.py as well.
+The model in caches.py always is, and the hooks here lead to it as well.
 """
 
 import ctypes
@@ -78,7 +78,6 @@ class Memo(NativeRecord):
     numbers: int  # open-addressed hash table of the states' numbers
     steps: int  # hash table of _Step, in which a newer one replaces an older
     direct_steps: int  # how many steps have started from the working copy
-    data_cache: int  # that of wait_states.py
     data_line: int  # the line that the data cache used last, or -1; using it again neither waits nor changes anything
 
 
@@ -91,25 +90,23 @@ class WaitStates:
 
     def __init__(self, core: Core, queue_bytes: int) -> None:
         flash = core.flash
-        with_sets, cache_arrays = caches.caches_of(core)
+        cache_record, cache_arrays = caches.caches_of(core)
         cold = wait_states.cold_fetcher(flash)
         room = min(_POOL_BYTES // cold.nbytes, _MOST_STATES)
         states = _lazy_zeros(room * cold.nbytes).reshape(room, len(cold))
         states[_COLD] = cold
         numbers = _lazy_zeros(4 * _NUMBER_SLOTS)
         steps = _lazy_zeros(_STEP_SLOTS * _STEP_BYTES)
-        data_cache = np.zeros(1 + flash.data_cache_lines, np.int64)
-        self._arrays = [*cache_arrays, states, numbers, steps, data_cache]
+        self._arrays = [*cache_arrays, states, numbers, steps]
         self._memo = Memo(
             settings=wait_states.settings_of(flash, queue_bytes),
-            caches=with_sets,
+            caches=cache_record,
             states=address_of(states),
             state_bytes=cold.nbytes,
             state_count=_COLD + 1,
             state_room=room,
             numbers=address_of(numbers),
             steps=address_of(steps),
-            data_cache=address_of(data_cache),
             data_line=-1,
         )
         self._hint = Hint()
@@ -221,11 +218,9 @@ def advance(answer: Any, cycles: Any) -> tuple[Any, Any]:
 def read(address: int, data_address: int, nbytes: int) -> int:
     """Return the cycles that a load from flash waits. Take them off the base, as fetching stands still meanwhile."""
     memo = at(address, Memo)
-    if memo.settings.data_cache_lines or memo.caches.data.ways:
+    if memo.caches.data.ways:
         memo.data_line = (data_address + nbytes - 1) >> memo.settings.line_bits
-    if memo.caches.code.ways:
-        return caches.read_flash(memo.caches, data_address, nbytes)
-    return wait_states.read(memo.settings, memo.data_cache, data_address, nbytes)
+    return caches.read_flash(memo.caches, data_address, nbytes)
 
 
 @Hook
@@ -244,7 +239,6 @@ def reach_ram(address: int, data_address: int, nbytes: int, writes: int) -> int:
 def cool(address: int, cycles: int) -> int:
     """Forget all that has been fetched or read, and return the base for a meter whose count is `cycles`."""
     memo = at(address, Memo)
-    at(memo.data_cache, np.int64)[0] = 0
     memo.data_line = -1
     caches.empty(memo.caches)
     return (_COLD << STATE_SHIFT) - cycles

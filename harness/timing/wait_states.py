@@ -1,11 +1,13 @@
-"""The compiled model of flash with wait states: a line buffer, a prefetcher and two caches, each optional.
+"""The compiled model of fetching code from flash with wait states, through a line buffer, a prefetcher and a cache.
 
 Source: section 3.5 of ST's RM0090 on the STM32F4's accelerator, as far as it goes. A read of the flash brings one
 line and takes a cycle more than the wait states. Times leave out the waits for data, during which fetching stands
 still.
 
-A line is an address divided by the size of a line. The caches are small, and any line can lie anywhere in them; those
-with sets are in caches.py. `step` is a pure function of a Fetcher, which is why fetch_memo.py can remember its results.
+A line is an address divided by the size of a line. The prefetcher and the cache are optional. The cache is small, and
+any line can lie anywhere in it; caches with sets, and those for data, are in caches.py.
+
+`step` is a pure function of a Fetcher, which is why fetch_memo.py can remember its results.
 """
 
 import ctypes
@@ -32,7 +34,6 @@ class Settings(NativeRecord):
     line_bits: int  # the base-2 logarithm of a line's bytes
     prefetch: int
     cache_lines: int
-    data_cache_lines: int
     queue_bytes: int  # how far the core fetches ahead
 
 
@@ -70,9 +71,7 @@ _CACHE = _ALLOWED + 8 * _QUEUE_SLOTS
 
 def settings_of(flash: Flash, queue_bytes: int) -> Settings:
     line_bits = flash.line_bytes.bit_length() - 1
-    return Settings(
-        flash.wait_states, line_bits, flash.prefetch, flash.cache_lines, flash.data_cache_lines, queue_bytes
-    )
+    return Settings(flash.wait_states, line_bits, flash.prefetch, flash.cache_lines, queue_bytes)
 
 
 def cold_fetcher(flash: Flash) -> NDArray[np.int64]:
@@ -229,16 +228,3 @@ def step(settings: Settings, state: int, entries: int, count: int, elapsed: int)
     fetcher.flash_free = max(fetcher.flash_free, fetcher.bus_free) - now
     fetcher.bus_free -= now
     return now - elapsed
-
-
-@compiled
-def read(settings: Settings, data_cache: int, address: int, nbytes: int) -> int:
-    """Read data from flash, and return the cycles that the core waits. `data_cache` is laid out like that for code."""
-    last = address + nbytes - 1
-    if not settings.data_cache_lines:
-        return words_touched(address, nbytes) * settings.wait_states
-    waits = 0
-    for line in range(address >> settings.line_bits, (last >> settings.line_bits) + 1):
-        if not _use(data_cache, settings.data_cache_lines, line):
-            waits += settings.wait_states
-    return waits

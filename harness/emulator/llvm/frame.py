@@ -203,7 +203,7 @@ class Frame:
         instructions = self.meter_field(Meter.instructions) + (self._spent() >> 32)
         code.store(self.cycles(), self._field_pointer(Machine.meter, Meter.cycles))
         code.store(instructions, self._field_pointer(Machine.meter, Meter.instructions))
-        code.lines.append(f"ret {code.load('i64', '%exit_number')}")
+        code.give_back(code.load("i64", "%exit_number"))
 
     def _load_variable(self, variable: VariableKey) -> Value:
         """Load a variable from the machine."""

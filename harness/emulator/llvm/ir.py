@@ -109,6 +109,10 @@ class FunctionBody:
     def jump(self, label: str) -> None:
         self.lines.append(f"br label {label}")
 
+    def give_back(self, result: "Value") -> None:
+        """Return from the function."""
+        self.lines.append(f"ret {result}")
+
     def branch(self, condition: "Value", if_true: str, if_false: str, weights: tuple[int, int] | None = None) -> None:
         self.lines.append(f"br {condition}, label {if_true}, label {if_false}{_weighted(weights or ())}")
 

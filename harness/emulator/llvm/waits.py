@@ -3,6 +3,7 @@
 That module defines a key, an answer and the base, which a unit keeps in its variable "fetch_base".
 """
 
+from harness.emulator.llvm import data_cache
 from harness.emulator.llvm.frame import Frame
 from harness.emulator.llvm.ir import Value
 from harness.isa.instruction import Access
@@ -34,8 +35,7 @@ def read_flash(frame: Frame, site: int, address: Value, nbytes: int, in_flash: V
     """Wait for the data that the instruction at `site` loads, if `in_flash` holds."""
     code = frame.code
     with code.aside(in_flash, (1, 1)), code.aside(_leaves_last_line(frame, address, nbytes), (1, 4)):
-        cycles = frame.call(fetch_memo.read, frame.memo, address.zero_extend(64), code.constant(nbytes, "i64"))
-        stall(frame, cycles, site)
+        stall(frame, data_cache.read(frame, address, nbytes), site)
 
 
 def reach_ram(frame: Frame, site: int, address: Value, access: Access, predicate: Value | None) -> None:
