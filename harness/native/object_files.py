@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+import weakref
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
@@ -44,10 +45,12 @@ class LoadedFunction:
     """One function of an object file, which stays in memory at `address` for as long as this object lives."""
 
     def __init__(self, object_file: bytes, name: str) -> None:
-        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly("", llvm.create_context()), target_machine())
-        self._engine.add_object_file(llvm.ObjectFileRef.from_data(object_file))
-        self._engine.finalize_object()
-        self.address = int(self._engine.get_function_address(name))
+        engine = llvm.create_mcjit_compiler(llvm.parse_assembly("", llvm.create_context()), target_machine())
+        # The finalizer owns the engine. Inside a cycle of garbage, its context could be freed first, which crashes.
+        weakref.finalize(self, engine.close).atexit = False
+        engine.add_object_file(llvm.ObjectFileRef.from_data(object_file))
+        engine.finalize_object()
+        self.address = int(engine.get_function_address(name))
 
 
 def read_cached(name: str, version: str) -> bytes | None:
