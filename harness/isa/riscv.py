@@ -6,10 +6,11 @@ Source: the RISC-V Instruction Set Manual, volume I, whose names for the fields 
 decoder (QEMU's) must agree on what is legal.
 """
 
+import threading
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import capstone
 
@@ -117,10 +118,15 @@ def _decode_one(code: bytes, address: int) -> Instruction | None:
 
 
 def _disassemble(code: bytes, address: int) -> str | None:
-    decoder = capstone.Cs(capstone.CS_ARCH_RISCV, capstone.CS_MODE_RISCV32 | capstone.CS_MODE_RISCVC)
-    for _, _, mnemonic, operands in decoder.disasm_lite(code, address):
+    for _, _, mnemonic, operands in _disassembler(threading.get_ident()).disasm_lite(code, address):
         return f"{mnemonic} {operands}".strip()
     return None
+
+
+@lru_cache(maxsize=64)
+def _disassembler(thread: int) -> Any:
+    """Return a thread's own Capstone decoder. Threads cannot share one, and making one is slow."""
+    return capstone.Cs(capstone.CS_ARCH_RISCV, capstone.CS_MODE_RISCV32 | capstone.CS_MODE_RISCVC)
 
 
 def _signed(value: int, bits: int) -> int:
