@@ -118,7 +118,8 @@ def test_unused_variables_are_kept(compile_text, compiler, script):
 
 @pytest.mark.parametrize("kind", ["c", "s", "S"])
 def test_a_changed_incbin_is_built_again(source, compiler, kind):
-    weights, embedding = source.with_name("weights.bin"), source.with_name(f"weights.{kind}")
+    weights = source.with_name("weights.bin")
+    embedding = source.with_name(f"weights.{kind}")
     lines = [".section .rodata", ".global w", f'w: .incbin "{weights}"', ".text"]
     text = "\n".join(lines) + "\n"
     embedding.write_text(f"__asm({json.dumps(text)});" if kind == "c" else text)

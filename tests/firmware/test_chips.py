@@ -78,7 +78,7 @@ def test_a_board_names_its_chip(tmp_path):
     assert core_at(str(tmp_path)).cycle_source.startswith("modelled for stm32f411 at 84 MHz and 2 wait states")
 
 
-@pytest.mark.parametrize(("name", "message"), [("stm32f408", "stm32f407, stm32f411"), ("stm32f103-80mhz", "up to 72")])
+@pytest.mark.parametrize(("name", "message"), [("stm32f408", ", ".join(chips())), ("stm32f103-80mhz", "up to 72")])
 def test_bad_names(name, message):
     with pytest.raises(HarnessError, match=message):
         core_at(name)
@@ -204,7 +204,8 @@ def budget(image, core, **limits):
 
 def test_seconds_on_a_bare_core_need_a_slow_clock_or_a_word_on_the_memory(compile_text):
     image = compile_text(SUM)
-    with pytest.raises(HarnessError, match=r"(?s)nrf52840, stm32f407, stm32f411, stm32l4r5\n.*wait_states=0"):
+    with_m4 = ", ".join(name for name, chip in chips().items() if chip.core.startswith("cortex-m4"))
+    with pytest.raises(HarnessError, match=rf"(?s): {with_m4}\n.*wait_states=0"):
         budget(image, "cortex-m4", seconds=1, clock_hz=24_000_001)
     budget(image, "cortex-m4", seconds=1, clock_hz=24e6)
     budget(image, "cortex-m4", seconds=1, clock_hz=120e6, wait_states=0)
@@ -214,7 +215,8 @@ def test_seconds_on_a_bare_core_need_a_slow_clock_or_a_word_on_the_memory(compil
 def test_cycles_that_a_board_counts_need_no_margin_but_hold_only_up_to_its_clock(compile_text):
     image = compile_text("unsigned char next(unsigned char x) { return x + 1; }", "atmega328p")
     with harness.Board(image, "simavr", board="atmega328p") as mcu:
-        model, inputs = mcu.model("next", Input(np.uint8)), np.arange(2, dtype=np.uint8)
+        model = mcu.model("next", Input(np.uint8))
+        inputs = np.arange(2, dtype=np.uint8)
         harness.assert_budget(model, seconds=int(model.run(inputs).cycles.max()) / 1e6, clock_hz=1e6, inputs=inputs)
         with pytest.raises(HarnessError, match="counts cycles at 16 MHz"):
             harness.assert_budget(model, seconds=1, clock_hz=48e6, inputs=inputs)

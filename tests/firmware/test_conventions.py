@@ -1,9 +1,15 @@
 """Functions that do not take their arguments where their C types imply. Each is called rightly, or refused."""
 
+import io
+
 import pytest
+from elftools.elf.elffile import ELFFile
 
 import harness
+from harness import HarnessError
 from harness.firmware.declarations import Packing, declared_packing
+from harness.firmware.image import Image
+from harness.firmware.listing import listing
 
 OTHER_FLOAT_CONVENTION = """
 #define BASE __attribute__((pcs("aapcs")))
@@ -35,7 +41,7 @@ def test_another_float_convention_is_refused(compile_text, compiler, level):
     assert other.call("no_floats", 1).value == 2
     for name, arguments, value in FLOAT_CALLS:
         assert usual.call(name, *arguments).value == value
-        with pytest.raises(harness.HarnessError, match=f"{name} passes floats in core registers"):
+        with pytest.raises(HarnessError, match=f"{name} passes floats in core registers"):
             other.call(name, *arguments)
 
 
@@ -44,7 +50,7 @@ def test_a_float_with_no_prototype_is_refused(compile_text, compiler):
     int fine(a, b) short a; double b; { return a + b; }"""
     mcu = harness.Emulator(compile_text(source, compiler=compiler, flags=["-w"]))
     assert mcu.call("fine", -3, 5).value == 2
-    with pytest.raises(harness.HarnessError, match="old has no prototype"):
+    with pytest.raises(HarnessError, match="old has no prototype"):
         mcu.call("old", 1)
 
 
@@ -89,7 +95,7 @@ def refused_functions(image):
         for name, (arguments, value) in STAMP_CALLS.items():
             if obstacle := mcu.image.function(name).signature.obstacle:
                 assert "whether that is packed" in obstacle.reason
-                with pytest.raises(harness.HarnessError, match="pass it by pointer"):
+                with pytest.raises(HarnessError, match="pass it by pointer"):
                     mcu.call(name, *arguments)
                 refused.add(name)
             else:
@@ -137,3 +143,49 @@ def test_a_packed_struct_on_the_stack_of_riscv(tmp_path, declaration):
 def test_what_a_declaration_says_of_packing(tmp_path, text, name, packing):
     (tmp_path / "stamp.h").write_text(f"// the first line\n{text}")
     assert declared_packing(tmp_path / "stamp.h", 2, name) is packing
+
+
+def test_rust_is_called_only_where_it_agrees_with_c(compile_text, tmp_path):
+    """Rust passes the fields of a Pixel in two registers, where C packs them into one."""
+    source = """
+    typedef struct { unsigned char red, green; } Pixel;
+    typedef struct { const short *data_ptr; unsigned length; } Slice;
+    int gain(Pixel p, int g) __asm("_ZN3net4gain17h0123456789abcdefE");
+    int last(Slice s, int g) __asm("_ZN3net4last17h0123456789abcdefE");
+    int gain(Pixel p, int g) { return g; }
+    int last(Slice s, int g) { return s.data_ptr[s.length - 1] * g; }
+    Pixel grey(unsigned char level) { return (Pixel){level, level}; }
+    """
+    contents = bytearray(compile_text(source).read_bytes())
+    elf = ELFFile(io.BytesIO(contents))
+    language = next(elf.get_dwarf_info().iter_CUs()).get_top_DIE().attributes["DW_AT_language"]
+    contents[elf.get_section_by_name(".debug_info")["sh_offset"] + language.offset] = 0x1C
+    (tmp_path / "rust.elf").write_bytes(contents)
+    mcu = harness.Emulator(tmp_path / "rust.elf")
+    assert mcu.call("net::last", {"data_ptr": [1, 2, 3], "length": 3}, 2).value == 6
+    with pytest.raises(HarnessError, match=r'takes p by value.*extern "C"'):
+        mcu.call("net::gain", {"red": 1, "green": 2}, 7)
+    with pytest.raises(HarnessError, match=r"returns .*by value"):
+        mcu.call("grey", 1)
+
+
+def test_a_pointer_that_llvm_replaced_by_its_target_is_refused(compile_text):
+    source = """
+    __attribute__((noinline)) static int promoted(const int *p, int k) { return *p * k; }
+    __attribute__((noinline)) static int in_a_table(void *unused, int k) { return 3 * k; }
+    __attribute__((noinline)) static int registered(void *unused, int k) { return 4 * k; }
+    void *table[] = {in_a_table}, *volatile hook;
+    int run(int *p, int k) { hook = registered; return promoted(p, k) + promoted(p + 1, k + 1); }
+    """
+    mcu = harness.Emulator(compile_text(source, flags=["-Xclang", "-O3"]))
+    assert (mcu.call("in_a_table", None, 2).value, mcu.call("registered", None, 2).value) == (6, 8)
+    with pytest.raises(HarnessError, match="had its arguments changed"):
+        mcu.call("promoted", [5], 2)
+
+
+def test_a_class_that_is_described_in_part_refuses_only_its_own_function(compile_text):
+    source = """struct Far { Far(); long long n; }; struct Near { Far far; int k; };
+    int take(Near near) { return near.k; } int one() { return 1; }"""
+    lines = "\n".join(listing(Image(compile_text(source, file="main.cpp", flags=["-fno-exceptions"])), ""))
+    assert "int one()" in lines
+    assert "take cannot be called, as the debug information does not list the fields of struct Far" in lines

@@ -1,4 +1,4 @@
-"""Loading: the core, the memory map, start-up, and files that cannot run."""
+"""Loading an image: its memory, its start-up code, and files that cannot be loaded."""
 
 import subprocess
 import sys
@@ -46,7 +46,7 @@ def application(compile_text, compiler):
     return build
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def small(compile_text):
     return compile_text("int one(void) { return 1; }")
 
@@ -91,46 +91,6 @@ def test_constructors_run_in_order(compile_text, compiler):
     __attribute__((constructor(200))) static void early(void) { value += 1; }
     int get(void) { return value; }"""
     assert harness.Emulator(compile_text(source, compiler=compiler)).call("get").value == 30
-
-
-@pytest.mark.parametrize("core", ["cortex-m0", "cortex-m0plus", "cortex-m3", "cortex-m4", "cortex-m23", "cortex-m33"])
-def test_core_comes_from_the_elf(compile_text, compiler, core):
-    mcu = harness.Emulator(compile_text("int one(void) { return 1; }", core, compiler=compiler))
-    assert mcu.core == core
-    assert core in mcu.call("one").cycle_source
-
-
-@pytest.mark.parametrize(("core", "in_hardware"), [("cortex-m7", True), ("cortex-m7+nofp.dp", False)])
-def test_m7_with_either_precision(compile_text, compiler, core, in_hardware):
-    source = (
-        "double mean(double x, double y) { return (x + y) / 2; } float top(float x, float y) { return x > y ? x : y; }"
-    )
-    image = compile_text(source, core, compiler=compiler)
-    mcu = harness.Emulator(image)
-    assert (mcu.core, mcu.call("top", 1, 2).value, mcu.call("mean", 0.1, 0.2).value) == (core, 2, (0.1 + 0.2) / 2)
-    assert (mcu.call("mean", 1, 2).instructions < 10) == in_hardware
-    if in_hardware:
-        with pytest.raises(Fault, match="needs a double-precision FPU"):
-            harness.Emulator(image, core="cortex-m7+nofp.dp").call("mean", 1, 2)
-
-
-def test_m33_runs_its_own_instructions(compile_text, compiler):
-    source = """
-    int count;
-    float next(float x) { return __builtin_fmaxf(x, __atomic_add_fetch(&count, 2, __ATOMIC_SEQ_CST)); }"""
-    mcu = harness.Emulator(compile_text(source, "cortex-m33", compiler=compiler))
-    assert [mcu.call("next", 3).value for _ in range(2)] == [3, 4]
-
-
-@pytest.mark.parametrize(
-    ("cpu", "message"),
-    [("cortex-m55", "Helium"), ("cortex-a7", "only the M profile"), ("cortex-r5", "only the M profile")],
-)
-def test_core_that_cannot_run_is_refused(compile_text, gcc, cpu, message):
-    image = compile_text("int one(void) { return 1; }", "cortex-m3", compiler=gcc, flags=[f"-mcpu={cpu}"])
-    for core in (None, "cortex-m33"):
-        with pytest.raises(HarnessError, match=message):
-            harness.Emulator(image, core=core)
 
 
 def test_given_memory(assemble):
@@ -196,10 +156,3 @@ def test_stripped_file(small, tmp_path, gcc):
     subprocess.run(["arm-none-eabi-strip", small, "-o", tmp_path / "bare.elf"], check=True)
     with pytest.raises(HarnessError, match="stripped"):
         harness.Emulator(tmp_path / "bare.elf")
-
-
-def test_two_statics_of_one_name(tmp_path):
-    for name in "ab":
-        (tmp_path / f"{name}.c").write_text(f"__attribute__((used)) static int helper(void) {{ return '{name}'; }}")
-    with pytest.raises(HarnessError, match="2 functions named 'helper'"):
-        harness.Emulator(harness.build(sorted(tmp_path.glob("*.c")))).call("helper")
