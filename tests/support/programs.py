@@ -14,6 +14,7 @@ static inline uint32_t as_bits(float f) { uint32_t x; memcpy(&x, &f, 4); return 
 static inline float some_float(uint32_t x) { return x & 0x30 ? (float)(int16_t)x / 64 : as_float(specials[x & 7]); }
 #define DSP(op, a, b) ({ uint32_t r; __asm__(op " %%0, %%1, %%2" : "=r"(r) : "r"(a), "r"(b)); r; })
 """
+# In these forms, {a} and {b} are smaller expressions, {n} is a number, and {s} the amount of a shift.
 EXPRESSIONS = [
     "({a} + {b})",
     "({a} - {b} * {n}u)",
@@ -36,6 +37,7 @@ EXPRESSIONS = [
     "(uint32_t)(some_float({a}) < some_float({b}))",
 ]
 DSP = [f'DSP("{name}", {{a}}, {{b}})' for name in ("qadd16", "smuad", "qsub", "uhadd8", "sxtab16", "smulwb", "smmulr")]
+# In these, {v} and {w} are two variables, and {e} and {f} are expressions.
 STATEMENTS = [
     "{v} = {e};",
     "{v} += {e};",
@@ -51,13 +53,14 @@ STATEMENTS = [
 
 
 def program(seed, dsp=False, fpscr=0):
-    """With `fpscr`, the FPU runs in that mode during a prediction."""
+    """Return the source of a `predict` function. With `fpscr`, the FPU runs in that mode during a prediction."""
     rng = random.Random(seed)
+    forms = EXPRESSIONS + DSP if dsp else EXPRESSIONS
 
     def expression(depth):
         if not depth:
             return rng.choice("abcd")
-        form = rng.choice(EXPRESSIONS + DSP * dsp)
+        form = rng.choice(forms)
         operands = {name: expression(rng.randrange(depth)) for name in "ab"}
         return form.format(**operands, n=rng.randrange(300), s=rng.randrange(1, 31))
 
@@ -68,11 +71,16 @@ def program(seed, dsp=False, fpscr=0):
     text = HEAD % ", ".join(str(rng.randrange(-128, 128)) for _ in range(64))
     for number in range(3):
         body = "\n    ".join(statement() for _ in range(5))
-        text += f"APART static uint32_t f{number}(uint32_t a, uint32_t b, uint8_t *local) {{\n"
-        text += (
-            f"    uint32_t c = a * 77 + b, d = b ^ 0x5A5A5A5A;\n    {body}\n    return a + b * 3 + c * 5 + d * 7;\n}}\n"
-        )
-    set_mode = '__asm__ volatile("vmsr fpscr, %0" : : "r"({}) : "memory");'.format if fpscr else lambda _: ""
+        text += f"""APART static uint32_t f{number}(uint32_t a, uint32_t b, uint8_t *local) {{
+    uint32_t c = a * 77 + b, d = b ^ 0x5A5A5A5A;
+    {body}
+    return a + b * 3 + c * 5 + d * 7;
+}}
+"""
+
+    def set_mode(value):
+        return f'__asm__ volatile("vmsr fpscr, %0" : : "r"({value}) : "memory");' if fpscr else ""
+
     return f"""{text}
 uint32_t (*const functions[4])(uint32_t, uint32_t, uint8_t *) = {{f0, f1, f2, f1}};
 void predict(const uint8_t bands[3], uint32_t *out) {{

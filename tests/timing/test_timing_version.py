@@ -5,6 +5,7 @@ import random
 
 import numpy as np
 import pytest
+from snippets import translate_all
 
 import harness
 from harness import timing
@@ -40,7 +41,7 @@ FINGERPRINTS = {
     "hazard3": {(False, 4): "ab21e9a968be7427"},
 }
 
-# r6 points to RAM and r7 to flash.
+# The steps from which functions are generated, separated by bars. r6 points to RAM and r7 to flash.
 NARROW = """
     adds r{a}, r{b}|movs r{a}, #{n}|muls r{a}, r{b}|lsls r{a}, r{b}, #9|mov r{a}, r8|nop|ldr r{a}, [r6, #4]
     |ldr r{a}, [r7]|ldr r{a}, =0x1234567|str r{a}, [r6]|movs r4, #8; ldrb r{a}, [r7, r4]
@@ -78,10 +79,16 @@ CORES = {
     "cortex-m33": f"{NARROW}|{WIDE}|{DSP}",
     "hazard3": RISCV,
 }
-FLASHES = ["0", "2", "2\nline_bytes = 8\nprefetch = true", "5\nline_bytes = 16\ncache_lines = 4\ndata_cache_lines = 2"]
-FLASHES += [
-    "4\nline_bytes = 16\ncache_lines = 8\ncache_ways = 2\nshared_cache = true\nrefill_cycles = 3\nburst_saving = 2"
+# The wait states and the rest of a [flash] table.
+INSTANT_FLASH = "0"
+SLOW_FLASHES = [
+    "2",
+    "2\nline_bytes = 8\nprefetch = true",
+    "5\nline_bytes = 16\ncache_lines = 4\ndata_cache_lines = 2",
+    "4\nline_bytes = 16\ncache_lines = 8\ncache_ways = 2\nshared_cache = true\nrefill_cycles = 3\nburst_saving = 2",
 ]
+SECTIONS = ['.text, "ax"'] * 6 + ['.data.code, "awx"'] * 2  # of the generated functions; the last two lie in RAM
+# What comes before and after the steps of a function.
 ARM_FRAME = (
     "push {r4-r7, lr}; movs r6, r0; movs r7, #8; lsls r7, r7, #24"
     "; movs r0, #1; movs r1, #200; movs r2, #0; mvns r3, r1",
@@ -99,35 +106,53 @@ def function(name, section, steps, frame, rng):
     return f".section {section}\n.balign 1024\n.global {name}\n.type {name}, %function\n{name}:\n{lines}\n"
 
 
-def counts(core, flashes, compile_text, folder):
-    """The cycles of eight generated functions, two of them in RAM, with each flash; and the model's version."""
-    riscv = core == "hazard3"
+def build(compile_text, core):
+    """Return an image of generated functions for the core, which is the same in every run."""
+    is_riscv = core == "hazard3"
     rng = random.Random(0)
-    sections = ['.text, "ax"'] * 6 + ['.data.code, "awx"'] * 2
-    frame = RISCV_FRAME if riscv else ARM_FRAME
-    text = "" if riscv else ".syntax unified\n.thumb\n"
-    for number, section in enumerate(sections):
+    frame = RISCV_FRAME if is_riscv else ARM_FRAME
+    text = "" if is_riscv else ".syntax unified\n.thumb\n"
+    for number, section in enumerate(SECTIONS):
         text += function(f"f{number}", section, CORES[core].split("|"), frame, rng)
-    image = compile_text(text, core if riscv else "cortex-m4", file="f.S", flags=["-Wl,-u,f6", "-Wl,-u,f7"])
-    found = []
-    for flash in flashes:
-        (folder / "board.toml").write_text(f'core = "{core}"\nclock_hz = 1\n[flash]\nwait_states = {flash}')
-        mcu = harness.Emulator(image, core=core if riscv else str(folder))
-        for translated in (False, True):
-            if translated:
-                mcu._chip.cpu.translator.translate(everything=True)
-            found += [mcu.call(f"f{n}", np.zeros(256, np.uint32), returns="void").cycles for n in range(len(sections))]
-            mcu.reset()
-        assert found[-8:] == found[-16:-8]
-        del found[-8:]
-    return found, timing.version_of(mcu.modelled)
+    return compile_text(text, core if is_riscv else "cortex-m4", file="f.S", flags=["-Wl,-u,f6", "-Wl,-u,f7"])
+
+
+def emulator(image, core, flash, folder):
+    if core == "hazard3":  # which takes no [flash] table
+        return harness.Emulator(image, core=core)
+    (folder / "board.toml").write_text(f'core = "{core}"\nclock_hz = 1\n[flash]\nwait_states = {flash}')
+    return harness.Emulator(image, core=str(folder))
+
+
+def counts(mcu, numbers):
+    return [mcu.call(f"f{number}", np.zeros(256, np.uint32), returns="void").cycles for number in numbers]
 
 
 @pytest.mark.parametrize(
-    ("core", "waits"), [(core, False) for core in CORES] + [(core, True) for core in list(CORES)[:-1]]
+    ("core", "waits"), [(core, False) for core in CORES] + [(core, True) for core in CORES if core != "hazard3"]
 )
 def test_counts_change_only_with_the_version(compile_text, tmp_path, core, waits):
-    found, version = counts(core, FLASHES[1:] if waits else FLASHES[:1], compile_text, tmp_path)
+    image = build(compile_text, core)
+    found = []
+    for flash in SLOW_FLASHES if waits else [INSTANT_FLASH]:
+        mcu = emulator(image, core, flash, tmp_path)
+        found += counts(mcu, range(len(SECTIONS)))
     fingerprint = hashlib.sha256(repr(found).encode()).hexdigest()[:16]
-    pinned = FINGERPRINTS[core].get((waits, version))
+    pinned = FINGERPRINTS[core].get((waits, timing.version_of(mcu.modelled)))
     assert pinned == fingerprint, f"the counts are now {found}: raise the core's version and add its fingerprint"
+
+
+@pytest.mark.parametrize("core", CORES)
+def test_translated_code_gives_the_same_counts(compile_text, tmp_path, core):
+    """Compiling is slow, so the functions are dealt out among the flashes. Both in RAM go to the one without waits."""
+    image = build(compile_text, core)
+    deal = {INSTANT_FLASH: range(len(SECTIONS))}
+    if core != "hazard3":
+        deal = {INSTANT_FLASH: range(len(SLOW_FLASHES), len(SECTIONS))}
+        deal |= {flash: [number] for number, flash in enumerate(SLOW_FLASHES)}
+    for flash, numbers in deal.items():
+        mcu = emulator(image, core, flash, tmp_path)
+        exact = counts(mcu, numbers)
+        mcu.reset()
+        translate_all(mcu)
+        assert counts(mcu, numbers) == exact

@@ -4,17 +4,21 @@ import shutil
 
 import numpy as np
 import pytest
+from snippets import translate_all
 
 import harness
 from harness import HarnessError, Input
 from harness.firmware.boards import TARGETS, core_at
 
 PLAIN = "wait_states = 3"
+# The accelerator of an STM32F4.
 ART = "wait_states = 5\nline_bytes = 16\nprefetch = true\ncache_lines = 64\ndata_cache_lines = 8"
 
 
 @pytest.fixture
 def board(tmp_path):
+    """A function that writes a board's folder with a given [flash] table, and returns its path."""
+
     def folder(flash="wait_states = 0", core="cortex-m4", more=""):
         path = tmp_path / f"board{len(list(tmp_path.iterdir()))}"
         shutil.copytree(TARGETS / "mps2-an386", path)
@@ -26,6 +30,8 @@ def board(tmp_path):
 
 @pytest.fixture
 def added(assemble, board):
+    """A function that returns the cycles which a [flash] table adds to some code."""
+
     def cycles(code, flash, *arguments, core="cortex-m4", **options):
         both = (assemble(code, where, **options) for where in (board(flash, core), core))
         slow, fast = (mcu.call("f", *arguments).cycles for mcu in both)
@@ -79,7 +85,8 @@ def test_data_in_flash_waits_and_data_in_ram_does_not(assemble, board, load, cac
     code = f"movs r1, #252; 1: {load}; subs r1, #4; bpl 1b; bx lr; .space 256"
     mcu = assemble(code, board(f"wait_states = 5\nline_bytes = 16\ncache_lines = 8\ndata_cache_lines = {cache}"))
     fast = assemble(code)
-    flash, ram = 0x0800_0000, np.zeros(256, np.uint8)
+    flash = 0x0800_0000
+    ram = np.zeros(256, np.uint8)
     waits = [mcu.call("f", table).cycles - fast.call("f", table).cycles for table in (flash, ram)]
     assert waits[0] - waits[1] == misses * 5
 
@@ -90,7 +97,7 @@ MISS = 4 + 3
 
 def in_both_engines(mcu, *arguments):
     cycles = mcu.call("f", *arguments).cycles
-    mcu._chip.cpu.translator.translate(everything=True)
+    translate_all(mcu)
     assert mcu.call("f", *arguments).cycles == cycles
     return cycles
 
@@ -107,10 +114,30 @@ def in_both_engines(mcu, *arguments):
 )
 def test_lines_of_one_set_drive_each_other_out(assemble, board, cache, stride, misses):
     code = f"1: ldr r3, [r0, #64]; ldr.w r3, [r0, #64 + {stride}]; subs r1, #1; bne 1b; bx lr; .space 1100"
-    slow, fast = assemble(code, board(SETS + cache)), assemble(code)
+    slow = assemble(code, board(SETS + cache))
+    fast = assemble(code)
     start = slow.image.address_of("f")
     waits = [in_both_engines(slow, start, laps) - fast.call("f", start, laps).cycles for laps in (10, 30)]
     assert waits[1] - waits[0] == 20 * misses * MISS
+
+
+@pytest.mark.parametrize(
+    "flash",
+    [
+        ART,
+        "wait_states = 3\nline_bytes = 8\ndata_cache_lines = 32",
+        "wait_states = 3\nline_bytes = 8\ndata_cache_lines = 33",  # too many ways to unroll
+        SETS + "cache_ways = 1\ndata_cache_lines = 8\ndata_cache_ways = 4\nburst_saving = 2",
+        "wait_states = 4\nline_bytes = 16\ncache_lines = 16\ncache_ways = 2\nshared_cache = true\nburst_saving = 2",
+    ],
+)
+def test_scattered_loads_wait_equally_in_both_engines(assemble, board, flash):
+    """The loads are words at random offsets, so some hit, some miss, and some lie in two lines."""
+    code = "1: ldrh r3, [r1], #2; ldr r3, [r0, r3]; subs r2, #1; bne 1b; bx lr; .space 400"
+    offsets = np.random.default_rng(0).integers(0, 350, 500, np.uint16)
+    slow = assemble(code, board(flash))
+    start = slow.image.address_of("f")
+    assert in_both_engines(slow, start, offsets, 500) > assemble(code).call("f", start, offsets, 500).cycles
 
 
 def test_a_serial_flash_is_quicker_for_the_next_line(added):
@@ -133,9 +160,11 @@ int sum(unsigned char n) { int s = 0; for (int i = 0; i < n; i += 3) s += table[
 
 
 def test_cycles_depend_neither_on_the_batch_nor_on_earlier_calls(compile_text, board):
-    image, where = compile_text(TABLE), board(ART)
+    image = compile_text(TABLE)
+    where = board(ART)
     mcu = harness.Emulator(image, core=where)
-    model, inputs = mcu.model("sum", Input(np.uint8)), np.array([0, 200, 200, 7, 255, 1], np.uint8)
+    model = mcu.model("sum", Input(np.uint8))
+    inputs = np.array([0, 200, 200, 7, 255, 1], np.uint8)
     alone = [harness.Emulator(image, core=where).call("sum", int(n)).cycles for n in inputs]
     assert model.run(inputs).cycles.tolist() == model.run(inputs[::-1]).cycles.tolist()[::-1] == alone
     assert mcu.call("sum", 200).cycles == alone[1]
@@ -143,7 +172,8 @@ def test_cycles_depend_neither_on_the_batch_nor_on_earlier_calls(compile_text, b
 
 
 def test_virtual_board_waits_too(compile_text, board):
-    slow, fast = board(PLAIN), board()
+    slow = board(PLAIN)
+    fast = board()
     image = compile_text(TABLE, slow)
     with harness.Board(image, "virtual", board=slow) as virtual:
         call = virtual.call("sum", 200)

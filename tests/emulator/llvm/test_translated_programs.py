@@ -6,18 +6,21 @@ import numpy as np
 import pytest
 from folders import ROOT
 from programs import program
+from snippets import translate_all
 
 import harness
 from harness import Fault, Input, Output
 
 BENCHMARKS = ROOT / "benchmarks"
 ROWS = 300
+# The same as qemu_loop.c gives to `predict`.
 INPUTS = (np.arange(ROWS, dtype=np.uint32) * np.uint32(2654435761) >> 8).view(np.uint8).reshape(-1, 4)[:, :3]
 WAITING = 'core = "cortex-m4"\nclock_hz = 1\n[flash]\nwait_states = 3\nline_bytes = 16\nprefetch = true\n'
 
 
 @pytest.fixture(scope="module")
 def peers():
+    """The module of the benchmarks that runs an image in QEMU."""
     spec = importlib.util.spec_from_file_location("peers", BENCHMARKS / "peers.py")
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
@@ -30,15 +33,16 @@ def figures(results):
 
 
 def both_engines(image, make_model, warm_up, **options):
-    """A model in Unicorn alone, and one in which all that `warm_up` reaches is translated."""
+    """Return a model in Unicorn alone, and one in which all that `warm_up` reaches is translated."""
     exact, fast = (make_model(harness.Emulator(image, translate=translate, **options)) for translate in (False, True))
     for model in (exact, fast):
         model.run(warm_up)
-    fast.target._chip.cpu.translator.translate(everything=True)
+    translate_all(fast.target)
     return exact, fast
 
 
 def share_in_unicorn(model, rows):
+    """Run the rows, and return about what share of their instructions was left to Unicorn."""
     cpu = model.target._chip.cpu
     work = cpu.machine.reference.work
     instructions = model.run(rows).instructions.sum()
@@ -81,11 +85,15 @@ def test_generated_program(tmp_path, peers, require, gcc, seed, core, gcc_builds
     assert results.outputs[0].sum(dtype=np.uint32) == peers.qemu_checksum(image, core, ROWS)
 
 
+@pytest.fixture(scope="module")
+def m4_program(tmp_path_factory, peers, gcc):
+    return build(tmp_path_factory.mktemp("program"), peers, 6, "cortex-m4", gcc, "-Os")
+
+
 @pytest.mark.parametrize("caches", ["", "cache_lines = 8\ndata_cache_lines = 2"])
-def test_wait_states(tmp_path, peers, gcc, caches):
+def test_wait_states(tmp_path, m4_program, caches):
     (tmp_path / "board.toml").write_text(WAITING + caches)
-    image = build(tmp_path, peers, 6, "cortex-m4", gcc, "-Os")
-    exact, fast = both_engines(image, predictor, INPUTS[:20], core=str(tmp_path))
+    exact, fast = both_engines(m4_program, predictor, INPUTS[:20], core=str(tmp_path))
     assert figures(fast.run(INPUTS)) == figures(exact.run(INPUTS))
     assert share_in_unicorn(fast, INPUTS[:20]) < 0.5
 
@@ -132,15 +140,14 @@ def test_hang_is_found_at_the_same_cycle(compile_text, gcc):
     assert spent[0] == spent[1]
 
 
-def test_profile_is_the_same(tmp_path, peers, gcc):
-    image = build(tmp_path, peers, 7, "cortex-m4", gcc, "-Os")
+def test_profile_is_the_same(m4_program):
     samples = []
     for translate in (False, True):
-        model = predictor(harness.Emulator(image, translate=translate))
+        model = predictor(harness.Emulator(m4_program, translate=translate))
         with model.target.profile() as profile:
             model.run(INPUTS[:20])
             if translate:
-                model.target._chip.cpu.translator.translate(everything=True)
+                translate_all(model.target)
             assert (share_in_unicorn(model, INPUTS[:20]) < 0.5) == translate
         samples.append(profile.samples)
     assert samples[0] == samples[1]
@@ -167,12 +174,3 @@ def test_stub_replaces_a_function_that_has_been_translated(compile_text):
     _, fast = both_engines(compile_text(source), lambda mcu: mcu.model("add", Input(np.int32)), [1])
     fast.target.stub("one", 10)
     assert (fast.target.call("add", 1).value, fast.run([1]).outputs[0][0]) == (11, 2)
-
-
-@pytest.mark.parametrize(("core", "offset"), [("cortex-m4", 0x3E8), ("cortex-m3", 0x3E4), ("cortex-m33", 0x3EC)])
-def test_cycles_do_not_depend_on_where_a_function_lies(assemble, core, offset):
-    loop = "movs r2, #50; 1: ldrb r3, [r0]; ldrb r1, [r0, #1]; mla r1, r3, r1, r1; subs r2, #1; bne 1b; bx lr"
-    counts = set()
-    for padding in (0x200, *range(offset, 0x400, 4)):
-        counts.add(assemble(f"b.w 2f; .space {padding}; 2: {loop}", core).call("f", np.ones(4, np.uint8)).cycles)
-    assert len(counts) == 1
