@@ -14,7 +14,9 @@ from typing import NamedTuple
 _INTERRUPT = b"\x03"
 _PACKET = re.compile(rb"([$%])([^$#]*)#(..)", re.DOTALL)
 _ESCAPE = re.compile(rb"\}(.)", re.DOTALL)
+_ESCAPE_BIT = 0x20  # is flipped in the byte after a `}`
 _RUN = re.compile(rb"\*(.)", re.DOTALL)  # repeats the byte before it
+_RUN_BIAS = 29  # is added to the number of repeats, to make it printable
 _MOST_BYTES = 1 << 20  # of one packet
 _MOST_RESENDS = 8
 
@@ -42,7 +44,7 @@ class StopPoint(NamedTuple):
 
     kind: PointKind
     address: int
-    size: int
+    size: int  # in bytes: of the watched data, or of the instruction
 
     @property
     def watches_data(self) -> bool:
@@ -54,7 +56,7 @@ class Channel:
 
     def __init__(self, connection: socket.socket) -> None:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self.acknowledges = True
+        self.acknowledges = True  # until both ends agree to stop
         self._socket = connection
         self._received = b""
         self._last_sent = b""
@@ -62,28 +64,23 @@ class Channel:
         self._was_interrupted = False
 
     def send(self, body: bytes) -> None:
-        escaped = re.sub(rb"[$#}*]", lambda found: bytes([ord("}"), found[0][0] ^ 0x20]), body)
+        escaped = re.sub(rb"[$#}*]", lambda found: bytes([ord("}"), found[0][0] ^ _ESCAPE_BIT]), body)
         self._last_sent = b"$%s#%02x" % (escaped, sum(escaped) % 256)
         self._resends = 0
         self._write(self._last_sent)
 
     def receive(self, seconds: float | None = None, expands_runs: bool = False) -> bytes | None:
-        """The next packet's body, or None if none comes in time. Only a server's packets have runs to expand."""
+        """Return the next packet's body, or None if none comes in time. Only a server's packets have runs to expand."""
         deadline = None if seconds is None else time.monotonic() + seconds
         while True:
             self._take_signals()
             if found := _PACKET.search(self._received):
                 self._received = self._received[found.end() :]
-                if found[1] == b"%":  # a notification, with which OpenOCD keeps a connection alive
-                    continue
-                is_whole = found[3].lower() == b"%02x" % (sum(found[2]) % 256)
-                if self.acknowledges:
-                    self._write(b"+" if is_whole else b"-")
-                elif not is_whole:
-                    raise Disconnected("a packet arrived damaged")
-                if is_whole:
+                lead, body, checksum = found.groups()
+                is_notification = lead == b"%"  # with which OpenOCD keeps a connection alive
+                if not is_notification and self._accept(body, checksum):
                     self._was_interrupted = False
-                    return _decoded(found[2], expands_runs)
+                    return _decoded(body, expands_runs)
             elif len(self._received) > _MOST_BYTES:
                 raise Disconnected(f"a packet was longer than {_MOST_BYTES:,} bytes")
             elif deadline is not None and time.monotonic() > deadline:
@@ -92,10 +89,11 @@ class Channel:
                 self._read(0.5 if deadline is None else deadline - time.monotonic())
 
     def greet(self) -> None:
-        """A client starts with an acknowledgement, and OpenOCD waits for it."""
+        """Send the acknowledgement with which a client starts. OpenOCD waits for it."""
         self._write(b"+")
 
     def interrupt(self) -> None:
+        """Ask the other end to halt its running core."""
         self._write(_INTERRUPT)
 
     def is_interrupted(self) -> bool:
@@ -107,8 +105,17 @@ class Channel:
     def close(self) -> None:
         self._socket.close()
 
+    def _accept(self, body: bytes, checksum: bytes) -> bool:
+        """Acknowledge a packet or ask for it again, and return whether it is whole."""
+        is_whole = checksum.lower() == b"%02x" % (sum(body) % 256)
+        if self.acknowledges:
+            self._write(b"+" if is_whole else b"-")
+        elif not is_whole:
+            raise Disconnected("a packet arrived damaged")
+        return is_whole
+
     def _take_signals(self) -> None:
-        """Act on the bytes that came before the next packet."""
+        """Act on the single bytes that came before the next packet: an interrupt, or a request to send again."""
         start = re.search(rb"[$%]|\Z", self._received)
         assert start is not None
         signals = self._received[: start.start()]
@@ -143,6 +150,6 @@ def _decoded(raw: bytes, expands_runs: bool) -> bytes:
         first, *rest = _RUN.split(raw)
         expanded = bytearray(first)
         for count, following in zip(rest[::2], rest[1::2], strict=True):
-            expanded += expanded[-1:] * (count[0] - 29) + following
+            expanded += expanded[-1:] * (count[0] - _RUN_BIAS) + following
         raw = bytes(expanded)
-    return _ESCAPE.sub(lambda found: bytes([found[1][0] ^ 0x20]), raw)
+    return _ESCAPE.sub(lambda found: bytes([found[1][0] ^ _ESCAPE_BIT]), raw)

@@ -16,11 +16,13 @@ LOOPBACK = "127.0.0.1"
 
 _WATCH_NAMES = {PointKind.WRITE: "watch", PointKind.READ: "rwatch", PointKind.ACCESS: "awatch"}
 _FIXED_REPLIES = {"qAttached": "1", "qC": "QC1", "qfThreadInfo": "m1", "qsThreadInfo": "l", "vCont?": "vCont;c;C;s;S"}
+# Continue or step: backwards, plainly or through vCont, and with any signal or thread, which are ignored.
+_RESUME = re.compile(r"(b|vCont;)?([cs])(\w\w)?([:;].*)?", re.IGNORECASE)
 _OUTPUT_BYTES = 256  # of text in one packet
 
 
 class Signal(enum.IntEnum):
-    """GDB's own numbers, which are the same on every host."""
+    """The signal by which a halt is reported. The values are GDB's own, which are the same on every host."""
 
     INTERRUPT = 2
     TRAP = 5
@@ -28,7 +30,7 @@ class Signal(enum.IntEnum):
 
 
 class Edge(enum.Enum):
-    """An end of a run that can be replayed."""
+    """The beginning or the end of a recorded run, beyond which GDB cannot step."""
 
     BEGIN = "begin"
     END = "end"
@@ -38,28 +40,28 @@ class Halt(NamedTuple):
     """Why a core has halted."""
 
     signal: Signal = Signal.TRAP
-    watched: StopPoint | None = None
-    edge: Edge | None = None
+    watched: StopPoint | None = None  # the watchpoint that was hit
+    edge: Edge | None = None  # the end of the recording that was reached
     text: str = ""  # for GDB to print
 
 
 class RegisterDescription(NamedTuple):
-    """One line of a target description."""
+    """One register in the target description, which is the XML file that tells GDB what a core has."""
 
     name: str
     number: int
-    feature: str
+    feature: str  # GDB's name for the group of registers that it belongs to
     nbytes: int = 4
     type: str = "int"
 
 
 class Debuggee(ABC):
-    """What a server controls. Any method may raise Refused."""
+    """The core that a server lets GDB control. Any method may raise Refused."""
 
-    architecture: str
+    architecture: str  # as GDB names it
     registers: list[RegisterDescription]  # by rising number; those of the first feature make up the `g` packet
     packet_bytes = 0x4000
-    goes_backwards = False
+    goes_backwards = False  # it can run in reverse
 
     @abstractmethod
     def read_register(self, register: RegisterDescription) -> bytes: ...
@@ -85,11 +87,14 @@ class Debuggee(ABC):
 
     @abstractmethod
     def monitor(self, command: str) -> str:
-        """Carry out the text after GDB's `monitor`, and give what to print."""
+        """Carry out the text after GDB's `monitor`, and return what to print."""
 
 
 def listen(port: int) -> socket.socket:
-    """Whoever connects can read and change all of the firmware, so only this machine may. 0 takes any free port."""
+    """Return a socket that listens on a port, or with 0 on any free one.
+
+    Whoever connects can read and change all of the firmware, so only this machine may.
+    """
     try:
         return socket.create_server((LOOPBACK, port))
     except OSError as error:
@@ -97,7 +102,7 @@ def listen(port: int) -> socket.socket:
 
 
 def serve(connection: socket.socket, debuggee: Debuggee) -> bool:
-    """Answer one client until it leaves. False if it never sent a packet, as when an editor looks for open ports."""
+    """Answer one client until it leaves. Return whether it sent any packet, which a scan for open ports does not."""
     server = _Server(Channel(connection), debuggee)
     with connection, contextlib.suppress(Disconnected):
         server.run()
@@ -131,7 +136,7 @@ class _Server:
                 return
 
     def _answer(self, request: str) -> str:
-        """The empty reply says that a request is not supported."""
+        """Return the reply to a request. An empty one says that the request is not supported."""
         debuggee = self._debuggee
         letter = request[:1]
         rest = request[1:]
@@ -141,7 +146,7 @@ class _Server:
             return _FIXED_REPLIES[request]
         if request.startswith(("QStartNoAckMode", "vKill", "D", "H", "T", "!")):
             return "OK"
-        if found := re.fullmatch(r"(b|vCont;)?([cs])(\w\w)?([:;].*)?", request, re.IGNORECASE):
+        if found := _RESUME.fullmatch(request):
             return self._resume(steps=found[2] in "sS", backwards=found[1] == "b")
         match letter:
             case "?":
@@ -164,7 +169,8 @@ class _Server:
                 debuggee.write(address, _sized(bytes.fromhex(value), size))
             case "Z" | "z":
                 kind, address, size = _numbers(rest)
-                (debuggee.insert if letter == "Z" else debuggee.remove)(StopPoint(PointKind(kind), address, size))
+                change = debuggee.insert if letter == "Z" else debuggee.remove
+                change(StopPoint(PointKind(kind), address, size))
             case _:
                 return self._query(request)
         return "OK"
@@ -173,7 +179,7 @@ class _Server:
         debuggee = self._debuggee
         if request.startswith("qSupported"):
             features = f"PacketSize={debuggee.packet_bytes:x};qXfer:features:read+;QStartNoAckMode+;vContSupported+"
-            return features + ";ReverseStep+;ReverseContinue+" * debuggee.goes_backwards
+            return f"{features};ReverseStep+;ReverseContinue+" if debuggee.goes_backwards else features
         if request.startswith(prefix := "qXfer:features:read:target.xml:"):
             offset, size = _numbers(request.removeprefix(prefix))
             rest = _description(debuggee)[offset:]
@@ -206,7 +212,8 @@ def _stop_reply(halt: Halt) -> str:
 
 
 def _description(debuggee: Debuggee) -> str:
-    """Without the `osabi`, a GDB that was built for Linux would take the firmware for a Linux program."""
+    """Return the target description."""
+    # Without the `osabi`, a GDB that was built for Linux would take the firmware for a Linux program.
     lines = [f"<target><architecture>{debuggee.architecture}</architecture><osabi>none</osabi>"]
     for feature, registers in groupby(debuggee.registers, key=lambda register: register.feature):
         lines.append(f'<feature name="{feature}">')
