@@ -1,4 +1,6 @@
-/* The agent of mcu-harness. docs/protocol.md describes its frames and its job. */
+/* The agent of mcu-harness. It answers each frame from the host by writing memory, running a job and reading memory.
+ * A job is a list of steps, which call one function for many rows of inputs and check what it has done to memory.
+ * To paint memory is to fill it with one byte, so that a later write shows. docs/protocol.md has the details. */
 #include "mcu_agent.h"
 
 #include <stddef.h>
@@ -6,18 +8,19 @@
 #define VERSION 2
 #define REQUEST_BYTES 18
 #define REPLY_BYTES 12
-#define CRC_OF_A_GOOD_FRAME 0x2144DF1CUL
+#define CRC_OF_A_GOOD_FRAME 0x2144DF1CUL /* of any bytes that end with their own CRC */
 #define NOINLINE __attribute__((noinline))
 #define NAKED __attribute__((naked, noinline))
 
-enum { HELLO, EXCHANGE, RESET };
-enum { OK, NOT_CONNECTED, FAULT, STEP_FAILED };
-/* From FILL on, the kinds are pairs: one that prepares, and the one that checks on it. */
+enum { HELLO, EXCHANGE, RESET };                /* the kinds of request */
+enum { OK, NOT_CONNECTED, FAULT, STEP_FAILED }; /* the status of a reply */
+/* The kinds of step. From FILL on, they are pairs: one that prepares, and the one that checks on it. */
 enum { CALL, GATHER, SCATTER, COMPARE, SUM_FLASH, FILL, SURVEY, PAINT, GUARD, SUM, WATCH };
 
 typedef uintptr_t word;
 typedef word __attribute__((may_alias)) any_word;
 
+/* CORE_WORDS of registers and STACKED_WORDS on the stack are set for a call. */
 #if defined(__AVR__)
 #define CORE_WORDS 14
 #define JOB_BYTES 256 /* roughly, of a small job */
@@ -53,20 +56,24 @@ struct registers {
 #endif
 };
 
+/* `size` is in bytes, and `stride` is how far an address moves on with each row. */
 struct step {
     word kind, to, from, size, stride;
 };
 
-/* It lies at the start of the workspace. The host writes all that follows `after`. */
+/* The job starts the workspace, which is the rest of the buffer after a frame. The host writes all after `after`. */
 struct job {
-    uint32_t total, ticks;
-    struct registers after;
+    uint32_t total;         /* the sum of all bytes that this run has scattered */
+    uint32_t ticks;         /* of the last call */
+    struct registers after; /* as the last call left them */
 #ifdef STACKED_WORDS
     word stacked[STACKED_WORDS];
 #endif
-    struct registers before;
-    uint32_t most_ticks;
-    word function, outer_steps, all_steps;
+    struct registers before; /* as a call gets them */
+    uint32_t most_ticks;     /* after which a run ends early */
+    word function;
+    word outer_steps; /* so many of the steps are taken before and after the rows, and the rest for each row */
+    word all_steps;
     struct step steps[];
 };
 
@@ -76,9 +83,11 @@ static union {
 } __attribute__((aligned(8))) mcu_agent_buffer;
 
 static struct {
-    uint32_t sequence, detail;
-    uint16_t row;
-    uint8_t connected, status, run;
+    uint32_t sequence; /* of the last request that was taken */
+    uint32_t detail;   /* by status: the lowest change that a survey found, the PC of a fault, or the failed step */
+    uint16_t row;      /* how many the last run has finished */
+    uint8_t connected, status;
+    uint8_t run; /* the number of the last run, which is also its paint */
 } mcu_agent_state;
 
 #define FRAME mcu_agent_buffer.bytes
@@ -214,7 +223,7 @@ NOINLINE void mcu_agent_reset(void) {
     for (;;) __asm__ volatile("");
 }
 
-/* The host times this to prove the counter. The top bit masks interrupts meanwhile. With no passes, it faults. */
+/* A loop that the host times to prove the counter. The top bit of `passes` masks interrupts, and 0 passes fault. */
 NOINLINE static void mcu_agent_spin(uint32_t passes) {
     word mask = mcu_mask();
     if (passes >> 31) MASK();
@@ -235,6 +244,7 @@ NOINLINE static uint32_t mcu_crc_byte(uint32_t crc, uint8_t byte) {
     return ~(crc >> 4 ^ mcu_agent_crc_table[crc & 15]);
 }
 
+/* These two read and write little-endian numbers at any alignment. */
 NOINLINE static uint32_t mcu_get(const volatile uint8_t *bytes, uint8_t size) {
     uint32_t value = 0;
     while (size--) value = value << 8 | bytes[size];
@@ -272,7 +282,8 @@ NOINLINE static word mcu_scan(word at, word end, word pattern) {
     }
 }
 
-/* A checksum that any change of one byte alters, and that is 0 for zeros. */
+/* A checksum that any change of one byte alters, and that is 0 for zeros. On a 32-bit chip, the host also reads a
+ * register with it, by undoing the checksum of that one word. */
 NOINLINE static uint32_t mcu_sum(word at, word end) {
 #ifdef __AVR__
     uint16_t crc = 0, sum = 0;
@@ -292,6 +303,7 @@ NOINLINE static uint32_t mcu_sum(word at, word end) {
 #endif
 }
 
+/* Call the job's function between two readings of the counter. */
 NOINLINE static void mcu_call(void) {
     volatile uint8_t gap[64]; /* keeps the agent's other frames above the painted stack */
     uint32_t start;
@@ -304,7 +316,7 @@ NOINLINE static void mcu_call(void) {
     (void)gap[0];
 }
 
-/* Any step but CALL. Returns 0 if it found a change. */
+/* Take any step but CALL. Returns 0 if the step has found a change. */
 NOINLINE static uint8_t mcu_take_step(const volatile struct step *step, word kind) {
     word to = step->to, from = step->from, size = step->size, advance = step->stride * STATE.row;
     word end = to + size, paint = STATE.run * ((word)-1 / 255);
@@ -337,7 +349,7 @@ NOINLINE static uint8_t mcu_take_step(const volatile struct step *step, word kin
     return 1;
 }
 
-/* With `checking`, each step that prepares is replaced by the one that checks on it. */
+/* Take steps until one fails. With `checking`, each that prepares is replaced by the one that checks on it. */
 NOINLINE static uint8_t mcu_take_steps(word i, word end, uint8_t checking) {
     for (; i < end; i++) {
         word kind = JOB->steps[i].kind;
@@ -352,7 +364,7 @@ NOINLINE static uint8_t mcu_take_steps(word i, word end, uint8_t checking) {
     return 1;
 }
 
-/* It stops early once the calls have taken `most_ticks`, so that slow rows never add up to a hang. */
+/* Run the job. Stop early once the calls have taken `most_ticks`, so that slow rows never add up to a hang. */
 NOINLINE static void mcu_run(uint16_t rows) {
     uint32_t left = JOB->most_ticks;
     STATE.status = OK;
@@ -369,7 +381,7 @@ NOINLINE static void mcu_run(uint16_t rows) {
     mcu_take_steps(0, JOB->outer_steps, 1);
 }
 
-/* A reply takes the request's place: its header, the `size` bytes that lie after that, and its CRC. */
+/* Send a reply from the request's place: a header, the `size` bytes that already lie after that, and a CRC. */
 NOINLINE static void mcu_reply(uint8_t status, size_t size) {
     size_t i, length, total = REPLY_BYTES + size + 4;
     uint32_t crc = 0;
@@ -387,6 +399,7 @@ NOINLINE static void mcu_reply(uint8_t status, size_t size) {
     mcu_port_write(0);
 }
 
+/* Answer the request of `size` bytes in FRAME. */
 NOINLINE static void mcu_serve(size_t size) {
     uint32_t sequence = mcu_get(FRAME, 4);
     uint8_t kind = FRAME[4], number = FRAME[5];
@@ -423,10 +436,13 @@ void mcu_agent_run(void) {
         size_t size = 0;
         uint32_t crc = 0;
         uint8_t byte, left = 0, code = 0xFF, too_long = 0;
-        while ((byte = mcu_port_read()) != 0) { /* COBS */
+        /* Undo COBS: each code says that one byte fewer follows, and then a zero unless the code is 0xFF. */
+        while ((byte = mcu_port_read()) != 0) {
             if (left == 0) {
                 uint8_t implies_zero = code != 0xFF;
-                code = byte, left = byte - 1, byte = 0;
+                code = byte;
+                left = byte - 1;
+                byte = 0;
                 if (!implies_zero) continue;
             } else {
                 left--;

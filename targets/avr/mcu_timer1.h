@@ -8,7 +8,7 @@
 #define MCU_TIMER1_INTERRUPTS (1 << TOIE1 | 1 << OCIE1B)
 
 static volatile struct {
-    uint32_t total;
+    uint32_t total;           /* cycles up to the last reading */
     uint16_t halves;          /* of the timer's period, since the last reading */
     uint8_t doubtful;         /* a half may have gone uncounted */
     uint8_t interrupt_cycles; /* what the interrupt itself takes */
@@ -27,7 +27,7 @@ __attribute__((noinline)) uint32_t mcu_port_cycles(void) {
     cli();
     uint16_t count = TCNT1;
     uint32_t halves = mcu_port_timer.halves;
-    uint8_t uncounted = (halves ^ count >> 15) & 1;
+    uint8_t uncounted = (halves ^ count >> 15) & 1; /* a half has ended, and its interrupt still waits */
     uint8_t is_ours = !TCCR1A && TCCR1B == 1 << CS10 && (TIMSK1 & MCU_TIMER1_INTERRUPTS) == MCU_TIMER1_INTERRUPTS;
     uint32_t cycles = ((halves + uncounted) << 15) + (count & 0x7FFF) - halves * mcu_port_timer.interrupt_cycles;
     if (mcu_port_timer.doubtful || !is_ours || (TIFR1 & MCU_TIMER1_FLAGS) == MCU_TIMER1_FLAGS) cycles |= 0x80000000;
@@ -39,7 +39,8 @@ __attribute__((noinline)) uint32_t mcu_port_cycles(void) {
     return mcu_port_timer.total;
 }
 
-/* The least of a few tries, since other interrupts may fall into one. */
+/* Time a fixed wait that begins with the timer at `start`. The least of a few tries counts, since other interrupts may
+ * fall into one. */
 __attribute__((noinline)) static uint16_t mcu_time_a_wait(uint16_t start) {
     uint16_t least = 0xFFFF;
     for (uint8_t i = 0; i < 3; i++) {

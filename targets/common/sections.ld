@@ -1,4 +1,4 @@
-/* For a script that has defined FLASH and RAM. */
+/* The sections of every image that harness.build links. A board's link.ld defines FLASH and RAM, and includes this. */
 SECTIONS {
     /* harness.build names the user's objects *.kept.o. All their functions stay, as a test may call any of them;
        of the rest, only what is used. */

@@ -1,3 +1,4 @@
+/* The memory of the nRF51822 of a micro:bit v1. */
 MEMORY {
     FLASH (rx) : ORIGIN = 0, LENGTH = 256K
     RAM (rwx) : ORIGIN = 0x20000000, LENGTH = 16K

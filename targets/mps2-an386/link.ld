@@ -1,3 +1,4 @@
+/* The memory of an MPS2 with the AN386 image, whose "flash" is SRAM. */
 MEMORY {
     FLASH (rx) : ORIGIN = 0, LENGTH = 4M
     RAM (rwx) : ORIGIN = 0x20000000, LENGTH = 4M

@@ -20,15 +20,16 @@ VARIANTS = {
 FLAGS = ["-mthumb", "-Os", "-mword-relocations", "-mno-unaligned-access", "-ffreestanding", "-nostdlib"]
 FLAGS += ["-ffunction-sections", "-fdata-sections", "-Wl,--gc-sections,-e,mcu_probe_entry"]
 SYMBOLS = ["probe_entry", "probe_mailbox", "agent_yardstick", "agent_spin", "agent_state", "agent_buffer"]
-OTHER_ORIGIN = 0x1357_9BD8
+OTHER_ORIGIN = 0x1357_9BD8  # it changes every byte of an address
 
 
 def sources_digest():
+    """Return the hash by which a test tells whether loops.json is up to date."""
     return hashlib.sha256("".join((HERE / name).read_text() for name in SOURCES).encode()).hexdigest()
 
 
 def linked(flags, origin):
-    """The words of the code, and the address of each symbol."""
+    """Link the loop at an origin, and return the words of its code and the address of each symbol."""
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder, "loop.elf")
         command = ["arm-none-eabi-gcc", *flags, *FLAGS, f"-Wl,--defsym=ORIGIN_OF_LOOP={origin}", "-Tlink.ld"]
@@ -41,7 +42,7 @@ def linked(flags, origin):
 
 
 def variant(flags):
-    """The words that hold addresses are those that differ when the loop is linked elsewhere."""
+    """Return one entry of loops.json. The words that hold addresses are those that differ at another origin."""
     words, symbols = linked(flags, 0)
     moved = linked(flags, OTHER_ORIGIN)[0] - words
     assert set(moved.tolist()) == {0, OTHER_ORIGIN}

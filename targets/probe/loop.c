@@ -8,11 +8,12 @@
 
 enum { RUNNING, ENDED = 0x600DF00D, WAS_RESET = 0x0DDBA115 };
 
+/* The host writes the first five, and the loop the last two. harness/board/probe_loop.py explains each. */
 volatile struct {
     uint32_t way_out, stack_pointer, rows, paint, masks_interrupts, outcome, has_counter;
 } mcu_probe_mailbox;
 
-static const volatile uint32_t *volatile mcu_probe_counter;
+static const volatile uint32_t *volatile mcu_probe_counter; /* points at a constant if there is no counter */
 
 NOINLINE uint32_t mcu_port_cycles(void) { return *mcu_probe_counter; }
 
@@ -44,7 +45,7 @@ __attribute__((used)) NOINLINE void mcu_probe_run(uint32_t stack_pointer) {
     mcu_probe_mailbox.outcome = ENDED;
 }
 
-/* The way out is read first, so that a stray write cannot change it. */
+/* The host starts the core here. The way out is read first, so that a stray write cannot change it. */
 NAKED void mcu_probe_entry(void) {
     __asm__(".syntax unified\n ldr r4, =mcu_probe_mailbox\n ldr r4, [r4]\n"
             "mov r0, sp\n bl mcu_probe_run\n bx r4\n .ltorg");
