@@ -1,4 +1,4 @@
-"""The text of firmware that has no agent."""
+"""A serial console, for firmware that has no agent: write to it, and wait for what it prints."""
 
 import contextlib
 import os
@@ -8,7 +8,7 @@ import time
 from typing import Any, AnyStr, Self
 
 from harness.board.places import WAIT_SECONDS, is_behind_probe, open_port, platform_at
-from harness.board.port import RETURN_SECONDS, PortLost
+from harness.board.port import RETURN_SECONDS, PortLost, SerialLine
 from harness.errors import HarnessError
 from harness.firmware.boards import Platform
 from harness.firmware.image import Image
@@ -16,7 +16,8 @@ from harness.isa import avr
 from harness.isa.sets import traits_of
 from harness.text import as_text
 
-_MOST_BYTES = 16 << 20
+_MOST_BYTES = 16 << 20  # of output that is kept
+_LOOKAHEAD = 8  # a match that so many more characters have followed has ended
 _QUIET_SECONDS = 0.3  # after which no more of a word is to come
 _BOOTLOADER_SECONDS = 2.5  # with room to spare for the slower ones, as on older Nanos
 
@@ -42,35 +43,35 @@ class Console:
             raise HarnessError(f"{platform} is a debug probe, which has no serial line; name the board's serial port")
         image = None if elf is None else Image(elf)
         self.name = str(platform)
-        self.port = open_port(platform, image, baud, bench, wait)
+        line = open_port(platform, image, baud, bench, wait)
+        assert isinstance(line, SerialLine)
+        self.port = line
         try:
             if image and port == "bench" and self.port.flash(image.path):
                 self.port.reset()  # with the port open, so that its first words are heard
         except BaseException:
             self.port.close()
             raise
-        is_other_kind = (platform.core and traits_of(platform.core) is not avr.TRAITS) or (
-            image and image.traits is not avr.TRAITS
-        )
-        self._may_be_arduino = not (self.port.is_stand_in or is_other_kind)
+        self._may_be_arduino = not self.port.is_stand_in and _may_be_avr(platform, image)
         self._received = bytearray()
-        self._matched = 0
-        self._heard_at = 0.0  # the last byte
-        self._line_at = 0.0  # the last end of a line
+        self._matched = 0  # how many of those bytes earlier matches have used up
+        self._heard_at = 0.0  # when the last byte came, by time.monotonic
+        self._line_at = 0.0  # when the last line ended
         self._lost: PortLost | None = None
         self._is_away = False  # the port has vanished, and may come back
         self._closing = False
-        self._news = threading.Condition()
+        self._news = threading.Condition()  # guards all of the above, and wakes whoever waits for output
         self._reader = threading.Thread(target=self._read, daemon=True)
         self._reader.start()
 
     @property
     def output(self) -> str:
+        """All that the board has printed."""
         with self._news:
             return as_text(self._received)
 
     def write(self, data: str | bytes) -> None:
-        """Opening its port restarts an Arduino, whose bootloader would swallow the first write. So that one waits."""
+        """Send text or bytes. Opening its port restarts an Arduino, so the first write waits out the bootloader."""
         with self._news:
             self._news.wait_for(lambda: not self._is_away)
             self._news.wait_for(lambda: not self._booting_seconds(), self._booting_seconds())
@@ -96,12 +97,10 @@ class Console:
                     taken: Any = text[: found.end()]
                     self._matched += len(taken if isinstance(taken, bytes) else taken.encode(errors="surrogateescape"))
                     return found
-                if (self._lost and not found) or now > deadline + _QUIET_SECONDS * bool(found):
-                    reason = "the match kept growing" if found else self._lost or f"not within {timeout:g} s"
-                    printed = as_text(data[-1000:]) or "(nothing)"
-                    raise HarnessError(
-                        f"{self.name} did not print {regex.pattern!r}: {reason}. Since the last match:\n{printed}"
-                    )
+                if found and now > deadline + _QUIET_SECONDS:
+                    raise self._not_printed(regex, "the match kept growing", data)
+                if not found and (self._lost or now > deadline):
+                    raise self._not_printed(regex, str(self._lost or f"not within {timeout:g} s"), data)
                 self._news.wait(0.05)
 
     def close(self) -> None:
@@ -115,8 +114,12 @@ class Console:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _not_printed(self, regex: "re.Pattern[Any]", reason: str, unmatched: bytes) -> HarnessError:
+        printed = as_text(unmatched[-1000:]) or "(nothing)"
+        return HarnessError(f"{self.name} did not print {regex.pattern!r}: {reason}. Since the last match:\n{printed}")
+
     def _booting_seconds(self) -> float:
-        """How much longer a bootloader may have the line. None prints a line, so one shows that the firmware runs."""
+        """Return how much longer a bootloader may have the line. A line of text shows that the firmware has it."""
         if not self._may_be_arduino or self._line_at > self.port.opened_at:
             return 0
         return max(self.port.opened_at + _BOOTLOADER_SECONDS - time.monotonic(), 0)
@@ -143,30 +146,36 @@ class Console:
             self._news.notify_all()
 
     def _await_port(self, error: PortLost) -> None:
-        """A native USB port vanishes when its board restarts."""
+        """Open the port again if it comes back, as a native USB port does after its board has restarted."""
         self._is_away = True
         deadline = time.monotonic() + RETURN_SECONDS
         is_back = False
         while not (is_back or self._closing or self.port.is_stand_in) and time.monotonic() < deadline:
             time.sleep(0.05)
             with contextlib.suppress(PortLost):
-                self.port.open()
-                is_back = True
+                is_back = self.port.reopen(0)
         with self._news:
             self._lost = None if is_back else error
             self._is_away = False
             self._news.notify_all()
 
 
+def _may_be_avr(platform: Platform, image: Image | None) -> bool:
+    if platform.core and traits_of(platform.core) is not avr.TRAITS:
+        return False
+    return image is None or image.traits is avr.TRAITS
+
+
 def _could_grow(found: "re.Match[Any]") -> bool:
     """Whether a character or two more would change the match. One that its line has ended after is taken as it is."""
     text = found.string
     is_bytes = isinstance(text, bytes)
-    if (b"\n" if is_bytes else "\n") in text[max(found.end() - 1, 0) :] or len(text) - found.end() > 8:
+    newline = b"\n" if is_bytes else "\n"
+    if newline in text[max(found.end() - 1, 0) :] or len(text) - found.end() > _LOOKAHEAD:
         return False
-    for code in range(256 if is_bytes else 128):
-        for tail in (chr(code), chr(code) + "0") if chr(code) in "+-" else (chr(code),):
-            longer = found.re.match(text + (tail.encode("latin-1") if is_bytes else tail), found.start())
-            if longer and longer.end() != found.end():
-                return True
+    tails = [*map(chr, range(256 if is_bytes else 128)), "+0", "-0"]  # the last two go on with an exponent
+    for tail in tails:
+        longer = found.re.match(text + (tail.encode("latin-1") if is_bytes else tail), found.start())
+        if longer and longer.end() != found.end():
+            return True
     return False

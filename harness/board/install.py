@@ -5,7 +5,7 @@ from pathlib import Path
 from harness.errors import HarnessError
 from harness.firmware.boards import TARGETS
 
-# Each kind of project's template, and the header that it includes.
+# By kind of project, the template of its port and the header that this includes.
 TEMPLATES = {
     "blank": ("blank.c", "cortex-m/mcu_cortex_m.h"),
     "stm32-hal": ("stm32-hal.c", "cortex-m/mcu_cortex_m.h"),
@@ -15,7 +15,7 @@ _PORTS = ("mcu_port.c", "mcu_port.cpp")
 
 
 def install_agent(folder: Path, kind: str) -> list[str]:
-    """Write the files that are missing, and say what became of each. No file is overwritten."""
+    """Write the files that are missing, and return a line on what became of each. No file is overwritten."""
     template, header = TEMPLATES[kind]
     shared = [TARGETS / "agent" / "mcu_agent.c", TARGETS / "agent" / "mcu_agent.h", TARGETS / header]
     files = {folder / source.name: source for source in shared}
@@ -27,13 +27,16 @@ def install_agent(folder: Path, kind: str) -> list[str]:
                 "to get this release's, delete them and run this again"
             )
         ports = [folder / name for name in _PORTS if (folder / name).exists()]
-        files[ports[0] if ports else folder / f"mcu_port{Path(template).suffix}"] = TARGETS / "templates" / template
+        port = ports[0] if ports else folder / f"mcu_port{Path(template).suffix}"
+        files[port] = TARGETS / "templates" / template
         folder.mkdir(parents=True, exist_ok=True)
         lines = []
         for copy, source in files.items():
-            lines.append(f"{'Kept' if copy.exists() else 'Wrote'} {copy}")
-            if not copy.exists():
+            if copy.exists():
+                lines.append(f"Kept {copy}")
+            else:
                 copy.write_bytes(source.read_bytes())
+                lines.append(f"Wrote {copy}")
     except OSError as error:
         raise HarnessError(f"cannot write to {folder}: {error.strerror}; name a folder of your project") from None
     return lines

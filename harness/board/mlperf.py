@@ -14,18 +14,20 @@ from harness.target.model import Model
 from harness.target.results import Results
 
 _BYTES_PER_COMMAND = 31  # as the official runner sends; the device drops all past 80 characters
+_CHARACTERS_PER_BYTE = 2.5  # two digits, and a share of the command and its reply
 _COMPLAINT = re.compile(r"^(e-\[.*|Supplied buffer size.*|Input db has.*|.*Invoke failed.*)", re.MULTILINE)
 
 
 class MLPerfTiny(Model):
-    """`input` is what the firmware's buffer takes, and `outputs` how many values it returns."""
+    """MLPerf Tiny firmware behind a console. `input` is what its buffer takes, and it gives `outputs` values."""
 
     def __init__(self, console: Console, input: Input, outputs: int, *, timeout: float = 30) -> None:
         self._console = console
         self._timeout = timeout
         self._synchronise()
         named = re.search(r"m-model-\[(\w+)\]", self._command("profile"))
-        costs = Costs(0, console.port.seconds_for(2.5) + LATENCY_SECONDS / _BYTES_PER_COMMAND, 0.05)
+        per_byte = console.port.seconds_for(_CHARACTERS_PER_BYTE) + LATENCY_SECONDS / _BYTES_PER_COMMAND
+        costs = Costs(per_cycle=0, per_byte=per_byte, per_run=0.05)
         device = Device("MLPerf Tiny firmware", console.name, "unknown, as MLPerf Tiny reports none", set(), costs)
         super().__init__(
             device, named[1] if named else "model", {"input": input}, {"results": Output(np.float32, outputs)}
@@ -40,8 +42,9 @@ class MLPerfTiny(Model):
         # Data without a good `db load` before it, or after `m-load-done`, would overrun the device's buffer.
         self._command(f"db load {len(data)}", f"m-[Expecting {len(data)} bytes]")
         for start in range(0, len(data), _BYTES_PER_COMMAND):
-            last = start + _BYTES_PER_COMMAND >= len(data)
-            if ("m-load-done" in self._command(f"db {data[start : start + _BYTES_PER_COMMAND].hex()}")) != last:
+            end = start + _BYTES_PER_COMMAND
+            says_done = "m-load-done" in self._command(f"db {data[start:end].hex()}")
+            if says_done != (end >= len(data)):
                 raise HarnessError(
                     f"{self._console.name} counted other than the {len(data):,} bytes sent; check the line"
                 )
@@ -52,7 +55,10 @@ class MLPerfTiny(Model):
         return list(map(float, texts))
 
     def _synchronise(self) -> None:
-        """Commands are dropped until start-up ends. An unknown one is echoed, which tells its reply from any other."""
+        """Wait until start-up ends, as commands are dropped until then.
+
+        The firmware echoes an unknown command, so a random one tells its reply from any other.
+        """
         for _ in range(max(int(self._timeout), 1)):
             word = secrets.token_hex(4)
             self._console.write(f"{word}%")
@@ -64,6 +70,7 @@ class MLPerfTiny(Model):
         raise HarnessError(f"no MLPerf Tiny firmware answers; check the image and the baud rate. {silence}")
 
     def _command(self, command: str, wanted: str = "") -> str:
+        """Send a command, and return its reply, which must hold `wanted` and no complaint."""
         self._console.write(f"{command}%")
         reply = self._console.expect(r"(?s)\A.*?m-ready", self._timeout)[0]
         complaint = _COMPLAINT.search(reply)

@@ -7,12 +7,10 @@ import tempfile
 import time
 import urllib.parse
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 from harness.board.port import Port, PortLost
-from harness.board.stand_ins import ending_with_us
+from harness.board.processes import start_child
 from harness.errors import HarnessError
 from harness.gdb.client import Client
 from harness.gdb.packets import Channel, Disconnected, Refused, StopPoint
@@ -25,24 +23,19 @@ _CONNECT_SECONDS = 5
 _SERVER_SECONDS = 30  # for a server that we have started to listen
 # The first is OpenOCD's, pyOCD's and probe-rs's, the second QEMU's, and the last J-Link's.
 _RESET_COMMANDS = ("reset halt", "system_reset", "reset")
-_MARK = 0x1234_5678  # put into the PC, to see whether a command resets the core
+_MARKED_PC = 0x1234_5678  # put into the PC, to see whether a command resets the core
 _NEEDED_REGISTERS = {*(f"r{number}" for number in range(13)), "sp", "lr", "pc", "xpsr"}
 
 
-class Server:
+class _ServerProcess:
     """A GDB server that a bench file has us start."""
 
     def __init__(self, words: Sequence[str], folder: Path | None) -> None:
         self.words = list(words)
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (it lasts until `stop`)
-        self._parent = ThreadPoolExecutor(1)  # Linux ties a child to the thread that started it, so this one must last
-        options: Any = {"stdin": subprocess.DEVNULL, "stdout": self._log, "stderr": self._log, "cwd": folder}
         try:
-            self._process = self._parent.submit(
-                lambda: subprocess.Popen(words, preexec_fn=ending_with_us(), **options)
-            ).result()
+            self._process = start_child(words, stdout=self._log, stderr=self._log, cwd=folder)
         except OSError as error:
-            self._parent.shutdown()
             self._log.close()
             raise HarnessError(f"cannot run {self.words}: {error}; correct the bench file") from None
 
@@ -51,6 +44,7 @@ class Server:
         return self._process.poll() is not None
 
     def last_words(self) -> str:
+        """Return the end of what the server has printed, in a form to append to a message."""
         self._log.seek(0)
         return f"\n{self.words} printed:\n{as_text(self._log.read()[-1000:])}".rstrip()
 
@@ -61,12 +55,14 @@ class Server:
         except subprocess.TimeoutExpired:
             self._process.kill()
             self._process.wait()
-        self._parent.shutdown()
         self._log.close()
 
 
 class Probe(Port):
-    """It holds its `locks` until it is closed. Closing leaves the board reset and running."""
+    """The connection to a probe's GDB server at `url`. Closing it leaves the board reset and running.
+
+    `server` is the command that starts the server in `folder`, if that is for us to do. `locks` are held until the end.
+    """
 
     cycle_source = "measured by DWT, through a debug probe"
 
@@ -78,11 +74,11 @@ class Probe(Port):
         self._server_words = server
         self._folder = folder
         self._locks = locks
-        self._server: Server | None = None
+        self._server: _ServerProcess | None = None
         self._client: Client | None = None
-        self._is_lost = False
+        self._is_lost = False  # if so, closing does not connect again only to reset the board
         self._points: list[StopPoint] = []
-        self._reset_commands: Sequence[str] = _RESET_COMMANDS
+        self._reset_commands: Sequence[str] = _RESET_COMMANDS  # only the one that works, once that is known
         try:
             self._connect()
         except BaseException:
@@ -90,12 +86,9 @@ class Probe(Port):
             self.close()
             raise
 
-    def url(self) -> str:
-        return self._url
-
     @contextlib.contextmanager
     def talking(self) -> Iterator[Client]:
-        """The client, connected again if need be. Inside, the protocol's errors become the ones that users see."""
+        """Give the client, connected again if need be, and turn the protocol's errors into those that users see."""
         if self._client is None:
             self._connect()
         client = self._client
@@ -112,7 +105,7 @@ class Probe(Port):
             self._is_lost = True
             raise PortLost(
                 f"lost the connection to {self.name}: {error}; check the probe, its server and the board's power"
-                f"{self._server.last_words() if self._server else ''}"
+                f"{self._servers_words()}"
             ) from None
         except KeyboardInterrupt:
             if not client.is_running:  # a reply may be on its way, which would be taken for the next request's
@@ -146,10 +139,10 @@ class Probe(Port):
                 client.halt()
             self.set_points([])
             before = client.register("pc")
-            client.set_register("pc", _MARK)
+            client.set_register("pc", _MARKED_PC)
             for command in self._reset_commands:
                 client.monitor(command)
-                if client.register("pc") != _MARK:
+                if client.register("pc") != _MARKED_PC:
                     self._reset_commands = [command]
                     return
             client.set_register("pc", before)
@@ -175,23 +168,26 @@ class Probe(Port):
             client.monitor("resume")  # OpenOCD leaves the core halted when a client detaches; the others let it run
             client.detach()
 
-    def _connect(self) -> None:
-        address = address_in(self._url)
+    def _open_socket(self) -> socket.socket:
+        """Connect to the server, after starting it if it is ours."""
+        address = _address_in(self._url)
         if self._server_words:
             self._stop_server()
-            self._server = Server(self._server_words, self._folder)
+            self._server = _ServerProcess(self._server_words, self._folder)
         deadline = time.monotonic() + _SERVER_SECONDS
         while True:
             try:
-                connection = socket.create_connection(address, _CONNECT_SECONDS)
-                break
+                return socket.create_connection(address, _CONNECT_SECONDS)
             except OSError as error:
                 if self._server is None or self._server.has_ended or time.monotonic() > deadline:
-                    advice = self._server.last_words() if self._server else "; start it, or correct the address"
+                    advice = self._servers_words() or "; start it, or correct the address"
                     raise PortLost(f"no GDB server answers at {self._url}: {error}{advice}") from None
             time.sleep(0.05)
-        self._channel = Channel(connection)
-        self._client = client = Client(self._channel)
+
+    def _connect(self) -> None:
+        self._channel = Channel(self._open_socket())
+        client = Client(self._channel)
+        self._client = client
         try:
             client.connect()
         except (Refused, Disconnected) as error:
@@ -199,12 +195,15 @@ class Probe(Port):
             raise PortLost(
                 f"the server at {self._url} gives no access to a core: {error}. Check that this is its port for GDB, "
                 "that no other debugger is attached, and that the chip has power and is not locked"
-                f"{self._server.last_words() if self._server else ''}"
+                f"{self._servers_words()}"
             ) from None
         if not client.registers.keys() >= _NEEDED_REGISTERS:
             self._hang_up()
             raise HarnessError(f"the core at {self._url} is no Cortex-M; correct the address")
         self._is_lost = False
+
+    def _servers_words(self) -> str:
+        return self._server.last_words() if self._server else ""
 
     def _hang_up(self) -> None:
         if self._client:
@@ -217,8 +216,8 @@ class Probe(Port):
         self._server = None
 
 
-def address_in(url: str) -> tuple[str, int]:
-    """There is no default for either part, so that nothing is reached but what the user has named."""
+def _address_in(url: str) -> tuple[str, int]:
+    """Return the host and the port. Neither has a default, so that nothing is reached but what the user has named."""
     with contextlib.suppress(ValueError):
         parts = urllib.parse.urlsplit(url)
         if parts.hostname and parts.port and not (parts.path.strip("/") or parts.query or parts.username):

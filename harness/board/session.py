@@ -3,20 +3,21 @@
 import zlib
 from abc import abstractmethod
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from harness.board.link import Agent, Reply
+from harness.board.link import Agent, Reply, Write
 from harness.board.port import LATENCY_SECONDS, Port
-from harness.board.spans import Span, in_pieces
+from harness.board.spans import EMPTY, Span, in_pieces
 from harness.board.state import BoardRam
-from harness.board.workspace import AgentStep, StepKind, Workspace
+from harness.board.workspace import SUM_BYTES, TICKS_BYTES, AgentStep, StepKind, Workspace, repeated
 from harness.calling.values import Array
 from harness.firmware.image import Image
 
+_MARGIN = 3  # on the time that planned work may take, for slow flash, interrupts and an agent built at -O0
 _PIECE_BYTES = 1 << 14  # per checksum of flash, so that its size fits an AVR's word
 _SLOWEST_HZ = 1e6  # assumed of a board whose clock is unknown, until it has been seen to be faster
-MARGIN = 3  # on the time that planned work may take, for slow flash, interrupts and an agent built at -O0
 # Cycles that the agent takes for a step and for each of its bytes, by its bytes in a word. They are rounded up.
 _STEP_CYCLES = {2: 400, 4: 120}
 _BYTE_CYCLES = {
@@ -27,30 +28,45 @@ _BYTE_CYCLES = {
 
 
 class Crashed(Exception):
-    """A run ended badly. With no reply, `cause` says how."""
+    """A run ended badly. Either the agent's `reply` says how, or `cause` does."""
 
     def __init__(self, reply: Reply | None, cause: str = "", hung: bool = False) -> None:
         self.reply = reply
         self.cause = cause
         self.hung = hung
-        # Only a probe can tell these.
+        # Only a probe can tell these without a reply.
         self.row: int | None = None
-        self.site: int | None = None
+        self.site: int | None = None  # the address of the instruction
         self.callers: Sequence[int] = ()
+
+    def __str__(self) -> str:
+        return self.cause or "it faulted or was reset"
+
+
+class TimedCalls(NamedTuple):
+    """What repeated calls of one function gave."""
+
+    ticks: Array  # of each call, by the port's counter
+    returned: int  # the pointer that the last call returned
+    register_rises: Array  # by how much the watched register rose around each call; empty if none was watched
 
 
 class Session(BoardRam):
-    """Single runs of a job. A subclass brings the board to its start, and carries the bytes."""
+    """Runs one job at a time on a board. A subclass brings the board to its start, and carries the bytes.
+
+    The workspace holds a single job, and each method here that makes one of its own overwrites it.
+    """
+
+    agent: Agent
+    workspace: Workspace
 
     def __init__(self, port: Port, image: Image, timeout: float, clock_hz: float | None) -> None:
         self.port = port
-        self.timeout = timeout
+        self.image = image
+        self.timeout = timeout  # in seconds, for one call
         self.clock_hz = clock_hz or _SLOWEST_HZ  # the core runs at least this fast
         self.last_seconds = 0.0  # that the last run took, less its bytes' time on the line
-        self.agent: Agent
-        self.space: Workspace
         self.loaded: object = None  # whoever has put a job into the workspace notes it here; any other job clears it
-        self._image = image
         self._knows_clock = clock_hz is not None
 
     @abstractmethod
@@ -59,76 +75,125 @@ class Session(BoardRam):
 
     @abstractmethod
     def run(
-        self,
-        writes: Sequence[tuple[int, bytes]],
-        rows: int,
-        read: Span = (0, 0),
-        cycles: float = 0,
-        paint: Sequence[int] = (),
+        self, writes: Sequence[Write], rows: int, read: Span = EMPTY, cycles: float = 0, paints: Sequence[int] = ()
     ) -> Reply:
-        """Write, run the job, and read. The board gets time for `cycles` of known work on top of the timeout."""
+        """Write memory, run the loaded job for `rows` rows, and read memory. Raise Crashed if the run ends badly.
 
-    def take(self, steps: Sequence[AgentStep], read: Span = (0, 0), writes: Sequence[tuple[int, bytes]] = ()) -> Reply:
-        """Take some steps once. This overwrites the job."""
+        The board gets time for `cycles` of known work on top of the timeout. `paints` are bytes to paint with, best
+        first.
+        """
+
+    def take(self, steps: Sequence[AgentStep], read: Span = EMPTY, writes: Sequence[Write] = ()) -> Reply:
+        """Take some steps once, as a job of their own."""
         self.loaded = None
-        return self.run([*writes, self.space.pack(steps)], 1, read, self.cycles_for(steps))
+        return self.run([*writes, self.workspace.pack(steps)], 1, read, self.cycles_for(steps))
 
-    def call(self, function: int, argument: int = 0, rows: int = 1, cycles: float = 0) -> tuple[Array, int]:
-        """Call a function of one 32-bit number. Gives the ticks of each row, and the pointer that the last returned."""
-        space = self.space
-        size = 4 + space.word
-        at = space.end_of(4)
-        each = [
-            AgentStep(StepKind.CALL),
-            AgentStep(StepKind.SCATTER, at, space.ticks, 4, size),
-            AgentStep(StepKind.SCATTER, at + 4, space.result(space.first_result), space.word, size),
+    def call(
+        self, function: int, argument: int = 0, rows: int = 1, cycles: float = 0, register: int | None = None
+    ) -> TimedCalls:
+        """Call a function pointer `rows` times with one 32-bit number. `register` is the address of one to watch."""
+        workspace = self.workspace
+        traits = self.image.traits
+        readings = 0 if register is None else 2
+        record = np.dtype([("ticks", "<u4"), ("value", f"<u{workspace.word_bytes}"), ("readings", "<u4", (readings,))])
+        sums = workspace.end_of(7)  # which is the most steps that this job has
+        records = Span(sums + 2 * SUM_BYTES, rows * record.itemsize)
+        steps = [AgentStep(StepKind.CALL)]
+        sent = [
+            Span(workspace.ticks, TICKS_BYTES),
+            Span(workspace.result_at(traits.first_result), workspace.word_bytes),
         ]
-        arguments = bytearray(space.header - space.before)
-        offset = space.slot(space.first_argument) - space.before
-        arguments[offset : offset + 4] = argument.to_bytes(4, "little")
+        if register is not None:
+            steps = [_reading(register, sums), *steps, _reading(register, sums + SUM_BYTES)]
+            sent.append(Span(sums, 2 * SUM_BYTES))
+        steps += scattering(sent, records.address)
+        paint = AgentStep(StepKind.PAINT, records.address, 0, records.size, record.itemsize)
+
+        registers = bytearray(workspace.header - workspace.before)
+        offset = workspace.argument_at(traits.first_argument) - workspace.before
+        registers[offset : offset + 4] = argument.to_bytes(4, "little")
         self.loaded = None
-        job = space.pack(each, [AgentStep(StepKind.PAINT, at, 0, rows * size, size)], function, bytes(arguments))
-        reply = self.run([job], rows, (at, rows * size), cycles)
-        records = np.frombuffer(reply.data, [("ticks", "<u4"), ("value", f"<u{space.word}")])[: reply.row]
-        return records["ticks"].astype(np.int64), int(records["value"][-1])
+        reply = self.run([workspace.pack(steps, [paint], function, bytes(registers))], rows, records, cycles)
+        found = np.frombuffer(reply.data, record)[: reply.row]
+        rises = np.diff(_words_with_sums(found["readings"])).ravel()
+        return TimedCalls(found["ticks"].astype(np.int64), int(found["value"][-1]), rises.astype(np.int64))
 
     def read(self, address: int, size: int) -> bytes:
-        return self.run([], 0, (address, size)).data
+        return self.run([], 0, Span(address, size)).data
+
+    def read_register(self, address: int) -> int:
+        """Read a register of a 32-bit chip in one access, whereas `read` goes a byte at a time."""
+        return int(_words_with_sums(np.array(self.sums([Span(address, 4)]), np.uint32))[0])
+
+    def write_register(self, address: int, value: int) -> None:
+        """Write a register of a 32-bit chip in one access."""
+        self.take([AgentStep(StepKind.FILL, address, value, 4)])
 
     def sums(self, spans: Sequence[Span], kind: StepKind = StepKind.SUM) -> list[int]:
-        """This overwrites the job."""
-        space = self.space
+        workspace = self.workspace
+        per_job = (workspace.end - workspace.steps) // (workspace.step_bytes + SUM_BYTES)
+        # An AVR's word holds only the low half of an address in flash, and the stride takes the rest.
+        splits_address = kind is StepKind.SUM_FLASH and workspace.word_bytes == 2
         found: list[int] = []
-        most = (space.end - space.steps) // (5 * space.word + 4)
-        for first in range(0, len(spans), most):
-            part = spans[first : first + most]
-            at = space.end_of(len(part))
-            high = kind is StepKind.SUM_FLASH and space.word == 2
+        for first in range(0, len(spans), per_job):
+            part = spans[first : first + per_job]
+            results = Span(workspace.end_of(len(part)), SUM_BYTES * len(part))
             steps = [
-                AgentStep(kind, at + 4 * i, start, size, (start >> 16) * high) for i, (start, size) in enumerate(part)
+                AgentStep(kind, results.address + SUM_BYTES * n, address, size, address >> 16 if splits_address else 0)
+                for n, (address, size) in enumerate(part)
             ]
-            found += np.frombuffer(self.take(steps, (at, 4 * len(part))).data, "<u4").tolist()
+            found += np.frombuffer(self.take(steps, results).data, "<u4").tolist()
         return found
 
-    def first_change(self, span: Span, byte: int) -> int | None:
-        """The first address in a painted span that no longer holds `byte`. This overwrites the job."""
-        address = self.take([AgentStep(StepKind.SURVEY, span[0], byte * 0x01010101, span[1])]).detail
-        return address if address < sum(span) else None
+    def first_change(self, span: Span, paint: int) -> int | None:
+        """Return the first address in a painted span that no longer holds the paint."""
+        address = self.take([AgentStep(StepKind.SURVEY, span.address, repeated(paint), span.size)]).detail
+        return address if address < span.end else None
+
+    def holds_image(self) -> bool:
+        """Whether the board's own checksums of its flash are those of the image."""
+        spans = []
+        expected = []
+        for section in self.image.sections:
+            for piece in in_pieces(Span(0, len(section.data)), _PIECE_BYTES):
+                spans.append(Span(section.load_address + piece.address, piece.size))
+                expected.append(zlib.crc32(section.data[piece.address : piece.end]))
+        return self.sums(spans, StepKind.SUM_FLASH) == expected
 
     def cycles_for(self, steps: Sequence[AgentStep]) -> int:
-        """At most what the agent takes for these steps, but for the function that it calls."""
-        return sum(_STEP_CYCLES[self.space.word] + _BYTE_CYCLES[self.space.word][s.kind] * s.size for s in steps)
+        """Return at most what the agent takes for these steps, but for the function that it calls."""
+        word_bytes = self.workspace.word_bytes
+        return sum(_STEP_CYCLES[word_bytes] + _BYTE_CYCLES[word_bytes][step.kind] * step.size for step in steps)
 
-    def saw(self, cycles: int) -> None:
+    def seconds_for(self, cycles: float) -> float:
+        """Return the time to allow for planned work."""
+        return _MARGIN * cycles / self.clock_hz
+
+    def learn_clock(self, cycles: int) -> None:
         """Learn how fast an unknown clock is at least, from the cycles that the last run counted."""
         if not self._knows_clock:
             self.clock_hz = max(self.clock_hz, cycles / (self.last_seconds + LATENCY_SECONDS))
 
-    def holds_image(self) -> bool:
-        """Whether the board's own checksums of its flash are those of the image. This overwrites the job."""
-        pieces = [
-            (section.load_address + start, section.data[start : start + size])
-            for section in self._image.sections
-            for start, size in in_pieces((0, len(section.data)), _PIECE_BYTES)
-        ]
-        return self.sums([(a, len(d)) for a, d in pieces], StepKind.SUM_FLASH) == [zlib.crc32(d) for _, d in pieces]
+
+def scattering(spans: Sequence[Span], first_record: int) -> list[AgentStep]:
+    """Return the steps that copy some spans into one record for each row. The records follow each other."""
+    record_bytes = sum(span.size for span in spans)
+    steps = []
+    to = first_record
+    for span in spans:
+        steps.append(AgentStep(StepKind.SCATTER, to, span.address, span.size, record_bytes))
+        to += span.size
+    return steps
+
+
+def _reading(register: int, to: int) -> AgentStep:
+    """Return the step that reads a register. Only a checksum loads a whole word at once and keeps all of it."""
+    return AgentStep(StepKind.SUM, to, register, 4)
+
+
+def _words_with_sums(sums: Array) -> Array:
+    """Return the words that have these checksums, by undoing the one round of `mcu_sum` in mcu_agent.c."""
+    mixed = sums
+    for shift in range(6, 32, 6):  # sum ^= sum >> 6
+        mixed = mixed ^ sums >> shift
+    return mixed * np.uint32(pow(1 + (1 << 10), -1, 1 << 32))  # sum += sum << 10

@@ -1,36 +1,53 @@
 """Stretches of a board's memory, and arithmetic on sets of them."""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
-Span = tuple[int, int]  # address and size
+
+class Span(NamedTuple):
+    """A stretch of memory."""
+
+    address: int
+    size: int  # in bytes
+
+    @property
+    def end(self) -> int:
+        """The first address after the span."""
+        return self.address + self.size
+
+
+EMPTY = Span(0, 0)
+
+
+def between(start: int, end: int) -> Span:
+    return Span(start, end - start)
 
 
 def merged(spans: Iterable[Span]) -> list[Span]:
-    """The same bytes in order, with spans that touch joined."""
+    """Return the same bytes in order of address, with spans that touch or overlap joined."""
     result: list[Span] = []
-    for address, size in sorted(span for span in spans if span[1] > 0):
-        if result and address <= sum(result[-1]):
-            start = result[-1][0]
-            result[-1] = start, max(sum(result[-1]), address + size) - start
+    for span in sorted(span for span in spans if span.size > 0):
+        if result and span.address <= result[-1].end:
+            result[-1] = between(result[-1].address, max(result[-1].end, span.end))
         else:
-            result.append((address, size))
+            result.append(span)
     return result
 
 
 def without(spans: Iterable[Span], holes: Iterable[Span]) -> list[Span]:
-    """The bytes of `spans` that lie in no hole."""
-    cuts = merged(holes)
+    """Return the bytes of `spans` that lie in no hole."""
+    ordered_holes = merged(holes)
     result = []
-    for start, size in merged(spans):
-        end = start + size
-        for address, length in cuts:
-            if address < end and start < address + length:
-                result.append((start, address - start))
-                start = address + length
-        result.append((start, end - start))
-    return [span for span in result if span[1] > 0]
+    for span in merged(spans):
+        start = span.address
+        for hole in ordered_holes:
+            if hole.address < span.end and start < hole.end:
+                result.append(between(start, hole.address))
+                start = hole.end
+        result.append(between(start, span.end))
+    return [span for span in result if span.size > 0]
 
 
-def in_pieces(span: Span, most: int) -> list[Span]:
-    address, size = span
-    return [(address + start, min(most, size - start)) for start in range(0, size, most)]
+def in_pieces(span: Span, most_bytes: int) -> list[Span]:
+    """Cut a span into pieces of `most_bytes`, of which the last may be shorter."""
+    return [between(start, min(start + most_bytes, span.end)) for start in range(span.address, span.end, most_bytes)]

@@ -1,8 +1,10 @@
-"""Simulators that stand in for a board. Each is a child process behind a loopback socket, and is reset by a restart."""
+"""A *stand-in* is a simulator in the place of a board.
+
+It is a child process whose UART is a loopback socket, and it is reset by starting that process again.
+"""
 
 import contextlib
-import ctypes
-import ctypes.util
+import dataclasses
 import os
 import selectors
 import shutil
@@ -13,22 +15,25 @@ import sys
 import tempfile
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any
+from typing import IO, TypeAlias
 
-from harness.board.port import LockedUp, Port, PortLost
+from harness.board import forking
+from harness.board.bench import BenchBoard
+from harness.board.port import READ_SECONDS, STALLED_SECONDS, LockedUp, PortLost, SerialLine
+from harness.board.processes import start_child
 from harness.board.simulators import Launch
 from harness.errors import HarnessError
 from harness.firmware.boards import Platform
 from harness.firmware.image import Image
 from harness.text import as_text
 
-_PR_SET_PDEATHSIG = 1
+_Process: TypeAlias = "subprocess.Popen[bytes] | forking.Forked"
+
+_LAUNCH_SECONDS = 300  # for a simulator to take our connection; it may first have to compile its engine
+_START_SECONDS = 1  # for which a simulator runs after its launch without a rest, unless it has spoken
 _QUIET_SECONDS = 0.4  # with no traffic for this long a stand-in rests; the link pings more often while it waits
-_LAUNCH_SECONDS = 300
-_START_SECONDS = 1  # that one runs after its launch, unless it has spoken
 _REST_SECONDS = 0.2
 _WORK_SECONDS = 0.004  # between two rests, so that firmware which prints by itself still moves on
 
@@ -36,7 +41,7 @@ _WORK_SECONDS = 0.004  # between two rests, so that firmware which prints by its
 class _Pacer:
     """Pauses a process while nobody talks to it. Firmware polls its UART, which would keep a host's core busy."""
 
-    def __init__(self, process: "subprocess.Popen[bytes]") -> None:
+    def __init__(self, process: _Process) -> None:
         self._process = process
         self._needed_until = time.monotonic() + _START_SECONDS
         self._woken = threading.Event()
@@ -44,9 +49,10 @@ class _Pacer:
         self._thread = threading.Thread(target=self._pace, daemon=True)
         self._thread.start()
 
-    def wake(self, has_started: bool = False) -> None:
+    def wake(self, has_spoken: bool = False) -> None:
+        """Let the process run for a while. One that has spoken has started, and needs no more time for that."""
         soon = time.monotonic() + _QUIET_SECONDS
-        self._needed_until = soon if has_started else max(self._needed_until, soon)
+        self._needed_until = soon if has_spoken else max(self._needed_until, soon)
         self._woken.set()
 
     def close(self) -> None:
@@ -61,11 +67,12 @@ class _Pacer:
                 self._process.send_signal(signal.SIGSTOP)
                 self._woken.wait(_REST_SECONDS)
                 self._process.send_signal(signal.SIGCONT)
-            self._closed.wait(min(max(self._needed_until - time.monotonic(), _WORK_SECONDS), _QUIET_SECONDS))
+            needed_for = self._needed_until - time.monotonic()
+            self._closed.wait(min(max(needed_for, _WORK_SECONDS), _QUIET_SECONDS))
 
 
-class StandIn(Port):
-    """A simulator that runs one image."""
+class StandIn(SerialLine):
+    """The line to a simulator that runs one image."""
 
     is_stand_in = True
 
@@ -73,98 +80,149 @@ class StandIn(Port):
         super().__init__(str(platform), baud)
         if os.name != "posix":
             raise HarnessError(f"{platform} needs Linux or macOS; use the emulator or a board")
-        launch: Launch = resolve_name(str(platform.kind.simulator))(platform, image)
-        self._command = launch.command
-        self.modelled = launch.modelled
-        if launch.ticks_per_instruction:
-            self.count_instructions(launch.ticks_per_instruction)
-        self.cycle_source = launch.cycle_source or self.cycle_source
-        self._process: subprocess.Popen[bytes] | None = None
+        self._launch: Launch = resolve_name(str(platform.kind.simulator))(platform, image)
+        if self._launch.ticks_per_instruction:
+            self.count_instructions(self._launch.ticks_per_instruction)
+        self.cycle_source = self._launch.cycle_source or self.cycle_source
+        self.modelled = self._launch.modelled
+        self.process: _Process | None = None
         self._pacer: _Pacer | None = None
+        self._socket: socket.socket | None = None
         self._folder = tempfile.TemporaryDirectory(prefix="mcu-harness-")
-        self._elf = Path(self._folder.name, "image.elf")
         self._log = Path(self._folder.name, "log")
-        shutil.copyfile(image.path, self._elf)  # a rebuild must not change what a restart loads
-        self._parent = ThreadPoolExecutor(1)  # Linux ties a child to the thread that started it, so this one must last
-        self._port = 0
+        self.elf = Path(self._folder.name, "image.elf")  # a copy, since a rebuild must not change what a reset loads
         try:
-            self.reset()
+            shutil.copyfile(image.path, self.elf)
+            self._start()
         except BaseException:
             StandIn.close(self)
             raise
 
-    def url(self) -> str:
-        return f"socket://127.0.0.1:{self._port}"
-
     def reset(self) -> None:
         self._stop()
-        with socket.create_server(("127.0.0.1", 0)) as listener, self._log.open("wb") as log:
-            self._port = listener.getsockname()[1]
-            fd = listener.fileno()
-            self.open()  # before the child starts, since opening discards what has arrived
-            command = [word.replace("{elf}", str(self._elf)).replace("{fd}", str(fd)) for word in self._command]
-            options: Any = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log, "preexec_fn": ending_with_us()}
-            self._process = self._parent.submit(lambda: subprocess.Popen(command, pass_fds=[fd], **options)).result()
-            # Our connection waits at the listener until the child has started, which may mean compiling its engine.
-            deadline = time.monotonic() + _LAUNCH_SECONDS
-            with selectors.DefaultSelector() as waiting:
-                waiting.register(listener, selectors.EVENT_READ)
-                while waiting.select(0) and self._process.poll() is None and time.monotonic() < deadline:
-                    time.sleep(0.01)
-        self._pacer = _Pacer(self._process)
+        self._start()
 
     def wake(self) -> None:
         if self._pacer:
             self._pacer.wake()
 
+    def starved_seconds(self) -> float:
+        nanoseconds = [0]
+        if self.process:
+            for statistics in Path(f"/proc/{self.process.pid}/task").glob("*/schedstat"):  # which only Linux has
+                with contextlib.suppress(OSError):  # the thread has just ended
+                    _, waited, _ = statistics.read_text().split()
+                    nanoseconds.append(int(waited))
+        return max(nanoseconds) / 1e9
+
     def read(self, size: int) -> bytes:
         try:
-            data = super().read(size)
-        except PortLost:
-            raise self._ending() from None
-        if data and self._pacer:
-            self._pacer.wake(has_started=True)
+            if not _becomes_readable(self._connection(), READ_SECONDS):
+                return b""
+            data = self._connection().recv(size)
+        except (OSError, ValueError):  # the second comes from a socket that another thread has closed
+            data = b""
+        if not data:
+            raise self._why_it_ended()
+        if self._pacer:
+            self._pacer.wake(has_spoken=True)
         return data
 
     def write(self, data: bytes) -> None:
         self.wake()
         try:
-            super().write(data)
-        except PortLost:
-            raise self._ending() from None
-
-    def _ending(self) -> PortLost:
-        """Why the process has gone. QEMU aborts when the core locks up, and any other end is no fault of firmware."""
-        status = None
-        if self._process:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                status = self._process.wait(2)
-        log = self._log.read_bytes() if self._log.exists() else b""
-        said = f":\n{as_text(log[-600:])}".rstrip() if log.strip() else ""
-        if b"fatal: Lockup" in log:
-            return LockedUp(f"{self.name} has ended{said}")
-        how = "and closed its line" if status is None else f"with status {status}"
-        if status is not None and status < 0:
-            how = f"by the signal {signal.Signals(-status).name}"
-        return PortLost(f"the stand-in {self.name} has ended {how}, which says nothing about the firmware{said}")
+            self._connection().sendall(data)
+        except OSError:
+            raise self._why_it_ended() from None
 
     def close(self) -> None:
         self._stop()
-        self._parent.shutdown()
         self._folder.cleanup()
+
+    def _connection(self) -> socket.socket:
+        if self._socket is None:
+            raise OSError("the simulator has not been started")
+        return self._socket
+
+    def _start(self) -> None:
+        with socket.create_server(("127.0.0.1", 0)) as listener, self._log.open("wb") as log:
+            self._socket = socket.create_connection(listener.getsockname(), STALLED_SECONDS)
+            self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            self.process = self._start_process(listener, log)
+            # The listener is readable for as long as our connection waits for the child to accept it.
+            deadline = time.monotonic() + _LAUNCH_SECONDS
+            while _becomes_readable(listener, 0) and self.process.poll() is None and time.monotonic() < deadline:
+                time.sleep(0.005)
+        self._pacer = _Pacer(self.process)
+
+    def _start_process(self, listener: socket.socket, log: IO[bytes]) -> _Process:
+        words = [word.replace("{elf}", str(self.elf)) for word in self._launch.command]
+        if self._launch.is_module:
+            module, *arguments = words
+            if forking.IS_AVAILABLE:
+                return forking.fork_module(module, arguments, listener, log)
+            words = [sys.executable, "-c", f"import sys, {module}; {module}.main(sys.argv[1:])", *arguments]
+        words = [word.replace("{fd}", str(listener.fileno())) for word in words]
+        return start_child(words, pass_fds=[listener.fileno()], stdout=log, stderr=log)
 
     def _stop(self) -> None:
         if self._pacer:
             self._pacer.close()
-        if self._process:
-            self._process.kill()
-            self._process.wait()
-        self.disconnect()
+        if self.process:
+            self.process.send_signal(signal.SIGKILL)
+            self.process.wait()
+        if self._socket:
+            self._socket.close()
+
+    def _why_it_ended(self) -> PortLost:
+        """Return the error for a process that has gone. Only QEMU's abort at a lock-up is the firmware's fault."""
+        status = None
+        if self.process:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                status = self.process.wait(2)
+        log = self._log.read_bytes() if self._log.exists() else b""
+        said = f":\n{as_text(log[-600:])}".rstrip() if log.strip() else ""
+        if b"fatal: Lockup" in log:
+            return LockedUp(f"{self.name} has ended{said}")
+        if status is None:
+            how = "and closed its line"
+        elif status < 0:
+            how = f"by the signal {signal.Signals(-status).name}"
+        else:
+            how = f"with status {status}"
+        return PortLost(f"the stand-in {self.name} has ended {how}, which says nothing about the firmware{said}")
 
 
-def ending_with_us() -> Any:
-    """QEMU outlives its connection, so on Linux a killed test run would leave it spinning."""
-    if sys.platform != "linux":
-        return None
-    prctl = ctypes.CDLL(None).prctl
-    return lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+class BenchStandIn(StandIn):
+    """A stand-in in the place of a bench's board. It is locked like one, and its commands are run."""
+
+    def __init__(self, entry: BenchBoard, platform: Platform, image: Image, baud: int) -> None:
+        self._entry = entry
+        with entry.lock() as locks:
+            if entry.flash:  # a new stand-in holds nothing
+                entry.run(entry.flash, image.path)
+            super().__init__(dataclasses.replace(platform, where=str(entry.port)), image, baud)
+            self._locks = locks.pop_all()
+
+    def reset(self) -> None:
+        if self._entry.reset:
+            self._entry.run(self._entry.reset)
+        super().reset()
+
+    def close(self) -> None:
+        super().close()
+        self._locks.close()
+
+
+def accept_host(descriptor: str) -> socket.socket:
+    """In a simulator's process, return the serial line. `descriptor` is the argument that "{fd}" has become."""
+    with socket.socket(fileno=int(descriptor)) as listener:
+        line = listener.accept()[0]
+    line.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return line
+
+
+def _becomes_readable(connection: socket.socket, seconds: float) -> bool:
+    with selectors.PollSelector() as selector:
+        selector.register(connection, selectors.EVENT_READ)
+        return bool(selector.select(seconds))

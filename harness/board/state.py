@@ -1,8 +1,9 @@
 """The rules on a board's state. They need only a way to read its memory, and know nothing of the agent.
 
 Every row of `model.run` must start from the same state, and a board cannot keep a copy of all its RAM. So it watches
-its memory by checksums, learns what a prediction changes, and puts only that back after each row. What an interrupt
-owns is left alone. What is too large to put back is *carried* from row to row, and must not show in the outputs.
+its memory by checksums, learns what a prediction changes, and puts only that back after each row; this is its *upkeep*.
+What an interrupt owns is left alone. What is too large to put back is *carried* from row to row, and must not show in
+the outputs. A model's inputs and outputs that lie in variables are its *terminals*, which each row sets up by itself.
 """
 
 import zlib
@@ -10,28 +11,30 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from harness.board.spans import Span, in_pieces, merged, without
+from harness.board.spans import EMPTY, Span, between, in_pieces, merged, without
 from harness.firmware.image import Image
 
 HEAP = "the heap"
 
+_UNNAMED = "memory that has no symbol"
 _OWN_PREFIXES = ("mcu_agent_", "mcu_port_")
+_MOST_HEAP_BYTES = 1 << 24  # a heap that seems larger lies in another RAM than the variables
 _SCALAR_BYTES = 8  # an interrupt's variable of at most this size cannot also hold a model's state
 _SMALL_BYTES = 64  # such variables are still put back when there is no room for all
 _BLOCK_BYTES = 128  # large variables are watched in blocks of at least this size,
 _MOST_BLOCKS = 48  # and in at most this many
-_MOST_RIDDLES = 3  # changes that could not be traced to any variable, before the watch is given up
+_MOST_UNTRACED = 3  # changes that could not be traced to any variable, before the watch is given up
 
 
 class BoardRam(ABC):
-    """A board's RAM."""
+    """A way to read a board's RAM."""
 
     @abstractmethod
     def read(self, address: int, size: int) -> bytes: ...
 
     def sums(self, spans: Sequence[Span]) -> list[int]:
-        """A checksum of each span, which is 0 for zeros. A board that can work them out itself should."""
-        return [zlib.crc32(data) ^ zlib.crc32(bytes(len(data))) for data in (self.read(*span) for span in spans)]
+        """Return a checksum of each span, which is 0 for zeros. A board that can work them out itself should."""
+        return [zlib.crc32(self.read(address, size)) ^ zlib.crc32(bytes(size)) for address, size in spans]
 
 
 class Experiment(NamedTuple):
@@ -59,7 +62,7 @@ class Upkeep(NamedTuple):
 
 
 class OutputOverrun(Exception):
-    """A prediction wrote into `neighbour`, just past the end of the output at `output`."""
+    """A prediction wrote into the variable `neighbour`, just past the end of `output`."""
 
     def __init__(self, output: Span, neighbour: str) -> None:
         self.output = output
@@ -67,7 +70,7 @@ class OutputOverrun(Exception):
 
 
 def heap_of(image: Image, memory: BoardRam, call: Callable[[int], int], rest_is_unused: bool) -> Span | None:
-    """What malloc has taken so far, or None if that cannot be told.
+    """Return what malloc has taken so far, or None if that cannot be told.
 
     `call` calls a function pointer with a zero. Unless `rest_is_unused`, the firmware may have an allocator of its own
     in the RAM between its variables and its stack.
@@ -78,143 +81,162 @@ def heap_of(image: Image, memory: BoardRam, call: Callable[[int], int], rest_is_
     elif function := image.address_of("_sbrk") or image.address_of("sbrk"):
         end = call(image.code_pointer(function))
     else:
-        return (0, 0) if rest_is_unused else None
+        return EMPTY if rest_is_unused else None
     if end in (0, 2**32 - 1):  # nothing has been taken, or nothing can be
-        return 0, 0
-    start = image.stack_floor(base + end + 1) - base
-    return (start, end - start) if end - start < 1 << 24 else None
+        return EMPTY
+    heap = between(image.stack_floor(base + end + 1) - base, end)
+    return heap if heap.size < _MOST_HEAP_BYTES else None
 
 
 def variables_of(image: Image, heap: Span) -> list[RamPart]:
-    """All of the firmware's data but the agent's, the port's and the main stack, in order and without overlap."""
-    wrap = 1 << 8 * image.word_bytes
-    sections = [(s.address % wrap, s.size) for s in image.sections if s.in_ram and "stack" not in s.name.lower()]
+    """Return all of the firmware's data but the agent's, the port's and the main stack, in order, without overlap."""
+    wrap = 1 << 8 * image.word_bytes  # an AVR's ELF file moves RAM up, beyond what its pointers reach
+    sections = [Span(s.address % wrap, s.size) for s in image.sections if s.in_ram and "stack" not in s.name.lower()]
     symbols = sorted(image.variables(), key=lambda symbol: (symbol.address, -symbol.size))
     found = [RamPart(HEAP, span) for span in without([heap], sections)]
-    for start, size in merged(sections):
-        end = start + size
+    for section in merged(sections):
+        covered_to = section.address
         for symbol in symbols:
-            address = symbol.address % wrap
-            if start <= address < end:
-                found.append(RamPart("memory that has no symbol", (start, address - start)))
+            span = Span(symbol.address % wrap, symbol.size)
+            if covered_to <= span.address < section.end:
+                found.append(RamPart(_UNNAMED, between(covered_to, span.address)))
                 if not any(prefix in symbol.name for prefix in _OWN_PREFIXES):
-                    found.append(RamPart(symbol.display_name, (address, symbol.size)))
-                start = address + symbol.size
-        found.append(RamPart("memory that has no symbol", (start, end - start)))
-    return sorted((variable for variable in found if variable.span[1] > 0), key=lambda variable: variable.span)
+                    found.append(RamPart(symbol.display_name, span))
+                covered_to = span.end
+        found.append(RamPart(_UNNAMED, between(covered_to, section.end)))
+    return sorted((part for part in found if part.span.size > 0), key=lambda part: part.span)
+
+
+def blocks_of(span: Span) -> list[Span]:
+    """Cut a variable into the *blocks* of whole words that each get a checksum."""
+    even_share = -(-span.size // _MOST_BLOCKS)
+    return in_pieces(span, max(_BLOCK_BYTES, even_share + -even_share % 4))
+
+
+class Snapshot:
+    """The checksums of some spans at one moment."""
+
+    def __init__(self, memory: BoardRam, spans: Sequence[Span]) -> None:
+        self.sums = dict(zip(spans, memory.sums(spans), strict=True))
+
+    def differences(self, other: "Snapshot") -> list[Span]:
+        """Return those of this snapshot's spans that have another checksum in the other, which must cover them."""
+        return [span for span, value in self.sums.items() if other.sums[span] != value]
 
 
 class Changes:
-    """What is known about the memory that one function changes, from one state."""
+    """What is known about the memory that one function changes, from one state.
+
+    `unwatchable` names memory whose place is unknown, and which is therefore always carried.
+    """
 
     def __init__(self, variables: list[RamPart], stack_pointer: int, unwatchable: Sequence[str] = ()) -> None:
         self.fences_outputs = True  # a change just past an output is taken for an overrun
         self._variables = variables
         self._unwatchable = list(unwatchable)
-        self._ticks: set[RamPart] = set()  # scalars that interrupts own
+        self._of_interrupts: set[RamPart] = set()  # scalars, such as a count of ticks
         # These are not ours to put back, yet may hold a model's state: an RTOS's heap holds the agent's stack.
-        self._shared = {v for v in variables if v.span[0] < stack_pointer <= sum(v.span)}
+        self._shared = {part for part in variables if part.span.address < stack_pointer <= part.span.end}
+        # The blocks to put back, for each variable that the function changes.
         self._copied: dict[RamPart, set[Span]] = {}
         self._zeroed: dict[RamPart, set[Span]] = {}
-        self._riddles = 0
+        self._untraced = 0
 
-    def choices(self, named: Sequence[Span], ports: Sequence[Span]) -> Iterator[Upkeep]:
-        """Ways to keep rows apart, best first; each needs less room than the one before.
-
-        `named` is always put back. `ports` are the model's inputs and outputs that lie in variables.
-        """
+    def choices(self, named: Sequence[Span], terminals: Sequence[Span]) -> Iterator[Upkeep]:
+        """Yield ways to keep rows apart, best first. Each needs less room than the last, and all put `named` back."""
         changed = list(self._copied)
-        if self._riddles < _MOST_RIDDLES:
-            yield self._upkeep(named, ports, changed)
+        if self._untraced < _MOST_UNTRACED:
+            yield self._upkeep(named, terminals, changed)
             # An allocator's variables and its heap must go back together or not at all.
             if not any(variable.name == HEAP for variable in changed):
-                yield self._upkeep(
-                    named, ports, [v for v in changed if v.span[1] <= _SMALL_BYTES or not self._copied[v]]
-                )
-            yield self._upkeep(named, ports, [])
+                cheap = [part for part in changed if part.span.size <= _SMALL_BYTES or not self._copied[part]]
+                yield self._upkeep(named, terminals, cheap)
+            yield self._upkeep(named, terminals, [])
         names = sorted({variable.name for variable in [*changed, *self._shared]}) or ["the firmware's memory"]
         yield Upkeep(copied=tuple(merged(named)), carried=tuple(names))
 
-    def learn(self, memory: BoardRam, board: Experiment, ports: Sequence[Span], outputs: Sequence[Span]) -> None:
+    def learn(self, memory: BoardRam, board: Experiment, terminals: Sequence[Span], outputs: Sequence[Span]) -> None:
         """Find out why watched memory has just changed. This leaves the board at the model's start.
 
-        `outputs` are the ports that it fills. A change just past one of them raises Overrun, unless it is a counter's.
+        `outputs` are the terminals that the model fills. A change just past one of them raises OutputOverrun, unless
+        it is a counter's.
         """
-        blocks = {
-            block: variable
-            for variable in self._variables
-            if variable not in self._ticks and variable not in self._shared
-            for span in without([variable.span], ports)
-            for block in in_pieces(span, max(_BLOCK_BYTES, -(-span[1] // _MOST_BLOCKS) + 3 & ~3))
-        }
-        found = _Snapshot(memory, list(blocks))
+        variable_of = self._watched_blocks(terminals)
+        as_found = Snapshot(memory, list(variable_of))
         board.restart()
-        start = _Snapshot(memory, list(blocks))
-        suspects = start.differences(found)
-        edges = self._edges(outputs if self.fences_outputs else [], {blocks[block] for block in suspects}, ports)
-        edges_at_start = _Snapshot(memory, list(edges))
+        at_start = Snapshot(memory, list(variable_of))
+        suspects = at_start.differences(as_found)
+        suspect_variables = {variable_of[block] for block in suspects}
+        fences = _fences(outputs if self.fences_outputs else [], suspect_variables, terminals)
+        fences_at_start = Snapshot(memory, list(fences))
 
         board.predict()
-        once = _Snapshot(memory, suspects)
-        edges_once = _Snapshot(memory, list(edges))
+        after_row = Snapshot(memory, suspects)
+        fences_after_row = Snapshot(memory, list(fences))
         board.idle()
-        owned = once.differences(_Snapshot(memory, suspects))
-        overrun = edges_once.differences(edges_at_start)
-        if overrun:  # the same row makes the same overrun, whereas a counter moves on
+        changed_when_idle = after_row.differences(Snapshot(memory, suspects))
+        broken_fences = fences_after_row.differences(fences_at_start)
+        if broken_fences:  # the same row makes the same overrun, whereas a counter moves on
             board.predict()
-            moving = edges_once.differences(_Snapshot(memory, list(edges)))
-            overrun = [edge for edge in overrun if edge not in moving]
+            moving = fences_after_row.differences(Snapshot(memory, list(fences)))
+            broken_fences = [fence for fence in broken_fences if fence not in moving]
 
         # A slow timer may fire just as long after this restart as it did during the prediction.
         board.restart()
-        again = _Snapshot(memory, suspects)
+        before_idling = Snapshot(memory, suspects)
         board.idle()
-        owned += again.differences(_Snapshot(memory, suspects))
+        changed_when_idle += before_idling.differences(Snapshot(memory, suspects))
 
-        repeated = once.differences(start)
-        for variable in {blocks[block] for block in suspects}:
-            own = [block for block in blocks if blocks[block] == variable]
-            if any(block in owned for block in own):
-                self._leave(variable, self._ticks if variable.span[1] <= _SCALAR_BYTES else self._shared)
-            elif any(block in suspects and block not in repeated for block in own):
-                self._leave(variable, self._shared)
-            elif fenced := [edges[edge] for edge in overrun if edge[0] == variable.span[0]]:
-                raise OutputOverrun(fenced[0], variable.name)
+        changed_by_row = after_row.differences(at_start)
+        for variable in suspect_variables:
+            blocks = [block for block in variable_of if variable_of[block] == variable]
+            overrun = [fences[fence] for fence in broken_fences if fence.address == variable.span.address]
+            if any(block in changed_when_idle for block in blocks):
+                is_scalar = variable.span.size <= _SCALAR_BYTES
+                self._leave_alone(variable, self._of_interrupts if is_scalar else self._shared)
+            elif any(block in suspects and block not in changed_by_row for block in blocks):
+                self._leave_alone(variable, self._shared)
+            elif overrun:
+                raise OutputOverrun(overrun[0], variable.name)
             else:  # zeros cost no room, so all of them go back, whether or not this row changed them
-                self._zeroed[variable] = {block for block in own if not start.sums[block]}
-                self._copied.setdefault(variable, set()).update(b for b in own if b in repeated and start.sums[b])
-        self._riddles += not suspects
+                self._zeroed[variable] = {block for block in blocks if not at_start.sums[block]}
+                to_copy = (block for block in blocks if block in changed_by_row and at_start.sums[block])
+                self._copied.setdefault(variable, set()).update(to_copy)
+        if not suspects:
+            self._untraced += 1
 
-    def _edges(self, fenced: Sequence[Span], suspects: set[RamPart], ports: Sequence[Span]) -> dict[Span, Span]:
-        """The first bytes of each suspect that starts where an output ends, with that output."""
-        ends = {sum(output): output for output in fenced}
+    def _watched_blocks(self, terminals: Sequence[Span]) -> dict[Span, RamPart]:
+        """Return each block of the memory that is not left alone, with the variable that it is part of."""
         return {
-            edge: ends[address]
-            for _, (address, size) in suspects
-            if address in ends
-            for edge in without([(address, min(size, _SCALAR_BYTES))], ports)
+            block: variable
+            for variable in self._variables
+            if variable not in self._of_interrupts and variable not in self._shared
+            for span in without([variable.span], terminals)
+            for block in blocks_of(span)
         }
 
-    def _leave(self, variable: RamPart, among: set[RamPart]) -> None:
+    def _leave_alone(self, variable: RamPart, among: set[RamPart]) -> None:
         among.add(variable)
         self._copied.pop(variable, None)
         self._zeroed.pop(variable, None)
 
-    def _upkeep(self, named: Sequence[Span], ports: Sequence[Span], restored: list[RamPart]) -> Upkeep:
+    def _upkeep(self, named: Sequence[Span], terminals: Sequence[Span], restored: list[RamPart]) -> Upkeep:
+        """Return the upkeep that puts back `restored`, and carries the other variables that the function changes."""
         carried = [*self._shared, *(variable for variable in self._copied if variable not in restored)]
-        left = [variable.span for variable in [*carried, *self._ticks]]
-        copied = without([block for variable in restored for block in self._copied[variable]], ports)
-        zeroed = without([block for variable in restored for block in self._zeroed[variable]], [*ports, *named])
-        watched = without([variable.span for variable in self._variables], [*left, *ports])
-        names = sorted({variable.name for variable in carried if without([variable.span], [*named, *ports])})
+        left_alone = [variable.span for variable in [*carried, *self._of_interrupts]]
+        copied = without([block for variable in restored for block in self._copied[variable]], terminals)
+        zeroed = without([block for variable in restored for block in self._zeroed[variable]], [*terminals, *named])
+        watched = without([variable.span for variable in self._variables], [*left_alone, *terminals])
+        names = sorted({variable.name for variable in carried if without([variable.span], [*named, *terminals])})
         return Upkeep(tuple(merged([*copied, *named])), tuple(zeroed), tuple(watched), (*names, *self._unwatchable))
 
 
-class _Snapshot:
-    """The checksums of some spans at one moment."""
-
-    def __init__(self, memory: BoardRam, spans: list[Span]) -> None:
-        self.sums = dict(zip(spans, memory.sums(spans), strict=True))
-
-    def differences(self, other: "_Snapshot") -> list[Span]:
-        return [span for span, value in self.sums.items() if other.sums[span] != value]
+def _fences(outputs: Sequence[Span], variables: set[RamPart], terminals: Sequence[Span]) -> dict[Span, Span]:
+    """Return the *fence* of each output that one of the variables follows, which is that variable's first bytes."""
+    by_end = {output.end: output for output in outputs}
+    return {
+        fence: by_end[span.address]
+        for _, span in variables
+        if span.address in by_end
+        for fence in without([Span(span.address, min(span.size, _SCALAR_BYTES))], terminals)
+    }

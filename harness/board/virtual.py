@@ -1,12 +1,9 @@
-"""The process of a virtual board: an image in the emulator, whose port functions are answered from here.
-
-Arguments: the ELF, the descriptor of a listening socket, and the core, chip or board folder.
-"""
+"""The process of a virtual board: an image in the emulator, whose port functions are answered from here."""
 
 import socket
-import sys
 from collections import deque
 
+from harness.board.stand_ins import accept_host
 from harness.emulator.cpu import Blueprint
 from harness.emulator.faults import explain
 from harness.emulator.machine import NEVER, Hung, Stopped
@@ -19,66 +16,94 @@ from harness.isa.cores import Core
 from harness.isa.sets import instruction_set_of
 
 _ANSWERED = ("mcu_port_init", "mcu_port_read", "mcu_port_write", "mcu_port_cycles", "mcu_agent_reset")
+_FAULT_FRAME_BYTES = 64  # with less stack than this left, a core could not have saved where it faulted
 
 
-def serve(image: Image, core: Core, connection: socket.socket) -> None:
-    assert image.vectors
-    isa = instruction_set_of(core)
-    layout = memory_map(image, core, None, None)
-    chip = System(Blueprint(image, core, layout, NEVER // 2, translate=True))
-    cpu, registers = chip.cpu, chip.cpu.registers
-    first = isa.arguments[0]
-    reset = image.vectors[1]
-    names = {address: name for name in _ANSWERED if (address := image.address_of(name)) is not None}
-    chip.stop_at(names)
-    received: deque[int] = deque()
-    sent = bytearray()
+class _VirtualBoard:
+    """An emulated chip that stops at each function of the port, so that its work is done here."""
 
-    name = "mcu_agent_reset"
-    while True:
-        if name == "mcu_agent_reset":
-            registers[:] = 0
-            registers[isa.sp] = layout.stack_top
-            chip.surround(Surroundings(layout.stack_top, registers=chip.registers_at_reset()))
-            chip.begin(isolated=False)
-            cpu.start_thread(layout.stack_top)
-            cpu.jump(reset)
-        try:
-            chip.advance()
-        except Stopped as stopped:
-            connection.sendall(sent)
-            sent.clear()
-            handler = image.address_of("mcu_agent_fault")
-            if isinstance(stopped, Hung) or handler is None:
-                while connection.recv(4096):
-                    pass
+    def __init__(self, image: Image, core: Core, line: socket.socket) -> None:
+        assert image.vectors
+        self._image = image
+        self._line = line
+        self._isa = instruction_set_of(core)
+        self._layout = memory_map(image, core, None, None)
+        self._chip = System(Blueprint(image, core, self._layout, NEVER // 2, translate=True))
+        self._cpu = self._chip.cpu
+        self._reset_handler = image.vectors[1]
+        self._answered = {address: name for name in _ANSWERED if (address := image.address_of(name)) is not None}
+        self._chip.stop_at(self._answered)
+        self._to_chip: deque[int] = deque()
+        self._to_host = bytearray()
+
+    def serve(self) -> None:
+        """Run the firmware from reset until the host closes the line."""
+        self._reset()
+        while True:
+            try:
+                self._chip.advance()
+            except Stopped as stopped:
+                self._flush()
+                handler = self._image.address_of("mcu_agent_fault")
+                if isinstance(stopped, Hung) or handler is None:
+                    while self._line.recv(4096):  # stay as silent as a board that has hung
+                        pass
+                    return
+                self._enter_fault_handler(stopped, handler)
+                continue
+            if not self._answer(self._answered[self._cpu.position.pc]):
                 return
-            fault = explain(stopped, cpu, image, Function("", reset, None), "")
-            lost_stack = registers[isa.sp] < layout.ram[0][0] + 64
-            registers[first] = 0 if lost_stack else fault.address or 0
-            registers[isa.sp] = layout.stack_top
-            cpu.jump(handler)
-            name = ""
-            continue
 
-        name = names[cpu.position.pc]
-        cpu.branch(int(registers[isa.link]) & ~1)
-        if name == "mcu_port_cycles":
-            registers[first] = cpu.meter.cycles % 2**32
-        elif name == "mcu_port_write":
-            sent.append(int(registers[first]) & 0xFF)
-        if sent and (name == "mcu_port_read" or sent[-1] == ord("\n")):
-            connection.sendall(sent)
-            sent.clear()
-        if name == "mcu_port_read":
-            received.extend(b"" if received else connection.recv(4096))
-            if not received:
-                return
-            registers[first] = received.popleft()
+    def _answer(self, function: str) -> bool:
+        """Do the work of a port function, and go back to its caller. Return False if the host has closed the line."""
+        registers = self._cpu.registers
+        first = self._isa.arguments[0]  # which also takes the result
+        self._cpu.branch(int(registers[self._isa.link]) & ~1)
+        match function:
+            case "mcu_port_read":
+                if not self._to_chip:
+                    self._flush()
+                    self._to_chip.extend(self._line.recv(4096))
+                if not self._to_chip:
+                    return False
+                registers[first] = self._to_chip.popleft()
+            case "mcu_port_write":
+                byte = int(registers[first]) & 0xFF
+                self._to_host.append(byte)
+                if byte == ord("\n"):  # firmware without the agent may never read
+                    self._flush()
+            case "mcu_port_cycles":
+                registers[first] = self._cpu.meter.cycles % 2**32
+            case "mcu_agent_reset":
+                self._reset()
+        return True
+
+    def _flush(self) -> None:
+        if self._to_host:
+            self._line.sendall(self._to_host)
+            self._to_host.clear()
+
+    def _reset(self) -> None:
+        stack_top = self._layout.stack_top
+        self._cpu.registers[:] = 0
+        self._cpu.registers[self._isa.sp] = stack_top
+        self._chip.surround(Surroundings(stack_top, registers=self._chip.registers_at_reset()))
+        self._chip.begin(isolated=False)
+        self._cpu.start_thread(stack_top)
+        self._cpu.jump(self._reset_handler)
+
+    def _enter_fault_handler(self, stopped: Stopped, handler: int) -> None:
+        """Call the agent's handler as start-up code does: on a new stack, and with the PC, or 0 if that is lost."""
+        registers = self._cpu.registers
+        fault = explain(stopped, self._cpu, self._image, Function("", self._reset_handler, None), "")
+        is_stack_lost = registers[self._isa.sp] < self._layout.ram[0][0] + _FAULT_FRAME_BYTES
+        registers[self._isa.arguments[0]] = 0 if is_stack_lost else fault.address or 0
+        registers[self._isa.sp] = self._layout.stack_top
+        self._cpu.jump(handler)
 
 
-if __name__ == "__main__":
-    client = socket.socket(fileno=int(sys.argv[2])).accept()[0]
-    client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    firmware = Image(sys.argv[1])
-    serve(firmware, fitted(core_at(sys.argv[3]), firmware), client)
+def main(arguments: list[str]) -> None:
+    elf, descriptor, board = arguments
+    line = accept_host(descriptor)
+    image = Image(elf)
+    _VirtualBoard(image, fitted(core_at(board), image), line).serve()

@@ -32,7 +32,8 @@ def frame(sequence, kind, to=0, source=0, size=0, data=b""):
 def test_fuzzed_frames(tmp_path):
     if not shutil.which("gcc"):
         pytest.skip("needs Debian's gcc")
-    program, port = tmp_path / "agent", SOURCES / "host_port.c"
+    program = tmp_path / "agent"
+    port = SOURCES / "host_port.c"
     sanitizers = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-no-pie", "-O1"]
     subprocess.run(["gcc", *STRICT, *sanitizers, AGENT, port, "-o", program], check=True)
 
@@ -44,7 +45,9 @@ def test_fuzzed_frames(tmp_path):
         return [(int.from_bytes(body[:4], "little"), body[12:-4]) for body in bodies]
 
     _, _, frame_bytes, workspace, _, _ = struct.unpack("<BBHIII", replies(frame(1, 0))[0][1][:16])
-    rng, stream, expected = random.Random(0), [frame(1, 0)], []
+    rng = random.Random(0)
+    stream = [frame(1, 0)]
+    expected = []
     for sequence in range(2, 6000):
         size = rng.choice([0, 1, 235, 236, 242, 254, 255, frame_bytes - 22, frame_bytes - 21, rng.randrange(3000)])
         data = rng.choice([rng.randbytes(size), bytes(size), b"\xff" * size])

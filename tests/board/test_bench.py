@@ -1,7 +1,6 @@
-"""Attached boards. Virtual ones behind loopback ports play their part."""
+"""The bench: finding, locking, flashing and resetting boards. Virtual ones behind loopback ports play their part."""
 
 import contextlib
-import json
 import os
 import select
 import socket
@@ -20,11 +19,9 @@ from relay import Relay
 import harness
 from harness import Fault, HarnessError
 from harness.board import bench
+from harness.cli.main import main
 
-COMMAND = Path(sys.executable).with_name("mcu-harness")
 SOURCE = 'int version(void) { return %d; }\nvoid hang(void) { for (;;) __asm__ volatile("nop"); }'
-
-pytestmark = pytest.mark.usefixtures("private_locks")
 
 
 @pytest.fixture(scope="module")
@@ -36,19 +33,6 @@ def elf(compile_text):
 def relay(elf):
     with Relay(elf) as relay:
         yield relay
-
-
-@pytest.fixture
-def write_bench(tmp_path):
-    def write(**boards):
-        tables = [
-            f"[{name}]\n" + "".join(f"{k} = {json.dumps(v)}\n" for k, v in keys.items())
-            for name, keys in boards.items()
-        ]
-        (tmp_path / "bench.toml").write_text("\n".join(tables))
-        return tmp_path / "bench.toml"
-
-    return write
 
 
 @contextlib.contextmanager
@@ -80,14 +64,15 @@ while os.path.exists('request'): time.sleep(0.01)"""
         "reset": [sys.executable, "-c", script, "reset {port}"],
     }
     file = write_bench(left={"board": "microbit", "port": relay.url, **commands})
-    new, requests = compile_text(SOURCE % 2, "microbit"), []
+    new = compile_text(SOURCE % 2, "microbit")
+    requests = []
 
     def programmer():
         time.sleep(0.01)
         if (request := tmp_path / "request").exists():
             requests.append(request.read_text())
             if requests[-1].endswith(".elf"):
-                relay.board._elf.write_bytes(Path(requests[-1]).read_bytes())
+                relay.flash_board(Path(requests[-1]))
             relay.reset_board()
             request.unlink()
 
@@ -95,7 +80,7 @@ while os.path.exists('request'): time.sleep(0.01)"""
         for image, version in ((elf, 1), (new, 2), (new, 2)):
             with harness.Board(image, "bench", board="microbit", bench=file) as board:
                 assert board.call("version").value == version
-        with harness.Board(new, "bench", board="microbit", bench=file, timeout=1) as board:
+        with harness.Board(new, "bench", board="microbit", bench=file, timeout=0.6) as board:
             with pytest.raises(Fault, match="hang"):
                 board.call("hang")
             assert board.call("version").value == 2
@@ -110,7 +95,7 @@ def test_failed_flash_shows_its_output(relay, compile_text, write_bench):
 
 
 def test_lock_holds_across_processes_and_dies_with_its_owner(relay, elf):
-    script = f"import harness; board = harness.Board({str(elf)!r}, {relay.url!r}); print('held', flush=True); input()"
+    script = f"import harness; port = harness.Console({relay.url!r}); print('held', flush=True); input()"
     with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as owner:
         assert owner.stdout.readline() == b"held\n"
         with pytest.raises(HarnessError, match="busy"):
@@ -128,16 +113,16 @@ def test_workers_share_a_pool_and_other_kinds_are_left_alone(relay, elf, write_b
             "import pytest\n@pytest.mark.parametrize('n', range(9))\n"
             "def test(mcu, n): assert mcu.call('version').value == 1"
         )
-        options = "-n3", "--mcu-target=microbit@bench", f"--mcu-bench={file}", f"--mcu-firmware=microbit={elf}"
+        options = "-n2", "--mcu-target=microbit@bench", f"--mcu-bench={file}", f"--mcu-firmware=microbit={elf}"
         pytester.runpytest_subprocess(*options).assert_outcomes(passed=9)
     assert relay.bytes_to_board > 0 < second.bytes_to_board
     assert other.bytes_to_board == 0
 
 
-@pytest.mark.parametrize("where", ["bench", "absent-port"])
-def test_absent_board_fails_even_a_test_that_it_would_skip(pytester, elf, where):
+def test_absent_board_fails_even_a_test_that_it_would_skip(pytester, elf):
     pytester.makepyfile("import pytest\n@pytest.mark.mcu_needs('emulator')\ndef test(mcu): pass")
-    pytester.runpytest_subprocess(f"--mcu-target=microbit@{where}", f"--mcu-firmware={elf}").assert_outcomes(errors=1)
+    targets = "--mcu-target=microbit@bench", "--mcu-target=microbit@absent-port"
+    pytester.runpytest_subprocess(*targets, f"--mcu-firmware={elf}").assert_outcomes(errors=2)
 
 
 def test_tty_found_by_usb_serial_number(relay, elf, write_bench, monkeypatch):
@@ -148,7 +133,10 @@ def test_tty_found_by_usb_serial_number(relay, elf, write_bench, monkeypatch):
 
     def cable():
         for end in select.select([master, line], [], [], 0.01)[0]:
-            os.write(master, line.recv(4096)) if end is line else line.sendall(os.read(master, 4096))
+            if end is line:
+                os.write(master, line.recv(4096))
+            else:
+                line.sendall(os.read(master, 4096))
 
     with socket.create_connection(("127.0.0.1", int(relay.url.rpartition(":")[2]))) as line, in_background(cable):
         with harness.Board(elf, "bench", board="microbit", bench=file) as board:
@@ -181,7 +169,9 @@ def test_rfc2217(relay, elf):
         server.join()
 
 
-def test_boards_command(relay, elf, write_bench, tmp_path):
+def test_boards_command(relay, elf, write_bench, monkeypatch, capsys):
+    monkeypatch.setattr("harness.board.serial_session._GREETING_SECONDS", 1)
+    harness.Board(elf, relay.url).close()  # which has waited for that board to start
     with socket.create_server(("127.0.0.1", 0)) as mute, Relay(elf) as held, harness.Board(elf, held.url):
         ports = {
             "good": relay.url,
@@ -189,16 +179,17 @@ def test_boards_command(relay, elf, write_bench, tmp_path):
             "held": held.url,
             "gone": "absent-port",
         }
-        write_bench(**{name: {"board": "microbit", "port": port} for name, port in ports.items()})
-        done = subprocess.run([COMMAND, "boards"], cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 1
+        file = write_bench(**{name: {"board": "microbit", "port": port} for name, port in ports.items()})
+        monkeypatch.chdir(file.parent)
+        assert main(["boards"]) == 1
+    printed = capsys.readouterr().out
     for line in (
         "good (microbit): answers",
         "mute (microbit): no agent",
         "held (microbit): held is busy",
         "cannot open gone",
     ):
-        assert line in done.stdout
+        assert line in printed
 
 
 @pytest.mark.parametrize(
@@ -207,6 +198,7 @@ def test_boards_command(relay, elf, write_bench, tmp_path):
         ({"board": "microbit"}, "either port or usb_serial"),
         ({"board": "microbit", "port": "x", "flash": "pyocd flash {elf}"}, "flash must be a list"),
         ({"board": "microbit", "usb_serial": 9900}, "text in quotes"),
+        ({"board": "microbit", "port": "x", "server": ["openocd"]}, "server goes with a port such as gdb://"),
         ({"board": "stm32f4", "port": "x"}, "no board of the kind microbit; it has stm32f4"),
     ],
 )

@@ -42,6 +42,13 @@ def arm(boards):
     return boards("stm32f4@virtual")
 
 
+def free_address(board):
+    """Return an address beyond the workspace: in unused RAM if there is any, and else in the stack's paint."""
+    stack, unused = board._frames.free_ram
+    start, size = unused if unused.size > 0 else stack
+    return start + min(size - 2000, 30_000)
+
+
 def test_stray_write_is_named_by_its_buffer_and_distance(any_board):
     for at, value, cause in [(4, 0xA5, "overrun"), (-1, 0, "underrun"), (40, 0xC5, "overrun"), (-30, 0x9B, "underrun")]:
         with pytest.raises(Fault, match=rf"{cause}: .* argument y \(4 bytes\), at byte {at}\n"):
@@ -50,10 +57,10 @@ def test_stray_write_is_named_by_its_buffer_and_distance(any_board):
 
 
 def test_paint_is_never_a_byte_that_the_call_is_given(arm):
-    first = arm._frames._turn
+    first = arm._frames._paint_turn
     arm.call("put", Y, 0, 0)
     paint = arm.session.run([], 0).run
-    arm._frames._turn = first
+    arm._frames._paint_turn = first
     arm.reset()
     with pytest.raises(Fault, match="overrun"):
         arm.call("put", Y, 4, paint)
@@ -72,9 +79,15 @@ def test_stray_write_in_one_row_of_a_frame_names_that_row(arm, stream):
 def test_stray_write_into_the_agents_queue_results_and_frame(arm):
     model = arm.model("put", Y, Input(np.int32), 0x42)
     model.run([0])
-    job, space = arm._last_job, arm.session.space
+    job = arm._predictions.last_job
+    workspace = arm.session.workspace
     (home,) = job.homes.values()
-    for address in (job.inputs[0][0] + 100, job.results + 4, job.results + 400, space.frame[0] + 500):
+    for address in (
+        job.inputs[0].address + 100,
+        job.results + 4,
+        job.results + 400,
+        workspace.request_buffer.address + 500,
+    ):
         with pytest.raises(Fault, match=r"stray write|underrun"):
             model.run([0, 0, 0, address - home, 0])
 
@@ -87,16 +100,57 @@ def test_audit_finds_a_write_beyond_the_workspace(boards, target):
     model = board.model("put", Y, Input(np.int32), 0)
     model.audit([0, 3])
     model.run([0])
-    (home,) = board._last_job.homes.values()
-    start, size = board._frames.unused if board._frames.unused[1] else board._frames.stack
+    (home,) = board._predictions.last_job.homes.values()
     with pytest.raises(Fault, match="overrun"):
-        model.audit([start + min(size - 2000, 30_000) - home])
+        model.audit([free_address(board) - home])
 
 
-def test_audit_finds_a_write_that_lands_in_another_buffer(arm):
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("target", "variable"),
+    [("stm32f4@virtual", None), ("riscv-virt@qemu", None), ("stm32f4@virtual", "arena")],
+    ids=["in the stack's paint", "in unused RAM", "in a variable"],
+)
+def test_any_row_that_writes_beyond_the_workspace_fails_without_an_audit(boards, target, variable, stream):
+    board = boards(target)
+    model = board.model("put", Y, Input(np.int32), 0x42)
+    run = model.stream if stream else model.run
+    run([0, 3])
+    (home,) = board._predictions.last_job.homes.values()
+    address = board.image.address_of(variable) + 39_000 if variable else free_address(board)
+    with pytest.raises(Fault, match=r"buffer (over|under)run") as caught:
+        run([0, 1, 2, address - home, 3])
+    assert caught.value.row == 3
+
+
+def test_stray_write_that_equals_the_paint_fails_without_an_audit(arm, monkeypatch):
+    paints = iter([[0x91], [0x92]])  # of the two frames
+    choose = arm._frames._paints
+    monkeypatch.setattr(arm._frames, "_paints", lambda job, rows: next(paints, None) or choose(job, rows))
+    with pytest.raises(Fault, match=r"overrun: .* at byte 4") as caught:
+        arm.model("put", Y, Input(np.int32), 0x92).run([0, 1, 4, 2])
+    assert caught.value.row == 2
+
+
+def test_sound_firmware_passes_though_the_emulator_strays_for_want_of_a_peripheral(boards):
+    board = boards("stm32f4@qemu")
+    results = board.model("by_peripheral", Input(np.uint8), Y).run(range(1, 21))
+    assert results.outputs[0].tolist() == [[x, 0, 0, 0] for x in range(1, 21)]
+
+
+def test_stack_that_is_reserved_but_not_written_counts(arm):
+    model = arm.model("sparse_frame", Input(np.uint8))
+    assert 400 <= model.run([1]).stack_bytes < 440
+    with pytest.raises(harness.CheckFailed, match="stack"):
+        harness.assert_budget(model, stack_bytes=100, inputs=[1])
+    harness.assert_budget(model, stack_bytes=440, inputs=[1])
+
+
+def test_audit_finds_a_write_that_lands_in_another_buffer(arm, monkeypatch):
+    monkeypatch.setitem(vars(arm._twin), "emulator", None)
     model = arm.model("put_two", Y, Y, Input(np.int32))
     model.run([0])
-    first, second = arm._last_job.homes.values()
+    first, second = arm._predictions.last_job.homes.values()
     assert model.run([second - first + 1]).outputs[1].tolist() == [[1, 1, 0, 0]]
     with pytest.raises(Fault, match=r"overrun|stray"):
         model.audit([second - first + 1])
@@ -112,7 +166,7 @@ def test_audit_finds_a_read_outside_a_buffer(arm):
 @pytest.mark.parametrize("has_twin", [True, False], ids=["with the emulator's opinion", "without"])
 def test_write_past_an_output_variable_but_not_a_counter_that_follows_one(arm, monkeypatch, has_twin):
     if not has_twin:
-        monkeypatch.setitem(vars(arm), "_twin", None)
+        monkeypatch.setitem(vars(arm._twin), "emulator", None)
     arm.write("sum", 0)  # a new state, of which nothing is known yet
     with pytest.raises(Fault, match=r"past the end of (the variable )?scores \(4 bytes\), into settings"):
         arm.model("too_many", Input(np.uint8), Output(np.uint8, 4, at="scores")).run([1])
@@ -142,6 +196,7 @@ def test_bad_manners_fault_in_a_prediction_but_not_in_a_call(any_board):
 
 
 def run_changed(board, model, rows, **changes):
+    """Run rows by a changed plan, and return the first byte of each result and the deepest stack."""
     plan = replace(model.rehearsal.bound.plan, **changes)
     results = board.run_rows(
         plan, pack_rows(model.rehearsal.bound, model.batches(rows)), model.rehearsal.setup, stream=False
@@ -156,4 +211,5 @@ def test_plan_may_skew_a_buffer_and_dirty_the_stack(any_board):
         skewed = replace(argument, form=argument.form._replace(skew=skew))
         assert run_changed(any_board, model, [[0] * 4], arguments=(skewed,))[0] == [skew]
     found, depth = run_changed(any_board, any_board.model("unset", Input(np.uint8)), [1] * 4, dead_stack=b"\x71" * 256)
-    assert (found, 16 < depth < 64) == ([0x71] * 4, True)
+    assert found == [0x71] * 4
+    assert 16 < depth < 64

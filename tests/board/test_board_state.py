@@ -6,7 +6,7 @@ from folders import SOURCES
 
 import harness
 from harness import CheckFailed, HarnessError, Input
-from harness.board.spans import merged, without
+from harness.board.spans import Span, merged, without
 from harness.board.state import BoardRam, Changes, Experiment, RamPart
 
 SOURCE = SOURCES / "on_a_board.c"
@@ -49,8 +49,9 @@ def test_sound_firmware_passes_while_a_tick_runs_and_the_tick_is_left_alone(with
     assert first(model.run([5] * 40)) == [5] * 40
     before = mcu.read("ticks")
     assert first(model.run([5] * 40)) == [5] * 40
-    assert (mcu.read("ticks") > before > 0, mcu.read("sum"), mcu.read("predictions")) == (True, 0, 0)
-    assert not mcu._last_job.order.upkeep.carried
+    assert mcu.read("ticks") > before > 0
+    assert mcu.read("sum") == mcu.read("predictions") == 0
+    assert not mcu._predictions.last_job.order.upkeep.carried
 
 
 @pytest.mark.parametrize("state", [None, [], ["predictions"]], ids=str)
@@ -122,7 +123,7 @@ class Chip(BoardRam):
 
 def test_slow_timer_that_fires_during_the_prediction_is_not_taken_for_the_models():
     chip = Chip()
-    changes = Changes([RamPart(name, (4 * n, 4)) for n, name in enumerate(["timer", "flag", "gain", "rest"])], 100)
+    changes = Changes([RamPart(name, Span(4 * n, 4)) for n, name in enumerate(["timer", "flag", "gain", "rest"])], 100)
     chip.predict()
     changes.learn(chip, Experiment(chip.restart, chip.predict, chip.idle), [], [])
     best, *_, last = changes.choices([], [])
@@ -137,6 +138,6 @@ def test_span_arithmetic():
         return {address for start, size in spans for address in range(start, start + size)}
 
     for _ in range(200):
-        spans, holes = (list(map(tuple, rng.integers(0, [60, 12], (4, 2)).tolist())) for _ in range(2))
+        spans, holes = ([Span(*pair) for pair in rng.integers(0, [60, 12], (4, 2)).tolist()] for _ in range(2))
         assert covered(merged(spans)) == covered(spans)
         assert covered(without(spans, holes)) == covered(spans) - covered(holes)

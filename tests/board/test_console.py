@@ -1,4 +1,9 @@
-"""Firmware without the agent."""
+"""The console of firmware without the agent, and MLPerf Tiny's protocol over it."""
+
+import contextlib
+import socket
+import threading
+import time
 
 import numpy as np
 import pytest
@@ -6,6 +11,7 @@ from folders import SOURCES
 
 import harness
 from harness import CheckFailed, HarnessError, Input
+from harness.board import console as console_module
 
 SOURCE = SOURCES / "mlperf_tiny.c"
 
@@ -60,3 +66,52 @@ def test_output_is_shown_on_failure_with_and_without_the_agent(pytester):
     result = pytester.runpytest_subprocess("--mcu-target=microbit@virtual")
     result.assert_outcomes(failed=2)
     result.stdout.fnmatch_lines(["*Captured serial output*", "*m-init-done", "*Captured serial output*", "dry"])
+
+
+@contextlib.contextmanager
+def console_of(firmware, **options):
+    """Open a console to a Python function, which gets the listening socket in a thread."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        thread = threading.Thread(target=firmware, args=[listener], daemon=True)
+        thread.start()
+        with harness.Console(f"socket://127.0.0.1:{listener.getsockname()[1]}", **options) as console:
+            yield console
+        thread.join()
+
+
+def test_expect_waits_for_the_end_of_a_number_and_takes_bytes():
+    def firmware(listener):
+        with listener.accept()[0] as line:
+            line.recv(1)
+            for byte in b"cycles 123456\r\nloss 1.25e-3 \xff\x00\x81> 77":
+                line.sendall(bytes([byte]))
+                time.sleep(0.002)
+            line.recv(1)
+
+    with console_of(firmware, board="microbit") as console:
+        console.write("?")
+        assert console.expect(r"cycles (\d+)")[1] == "123456"
+        assert console.expect(r"loss (\d+(\.\d+)?(e-?\d+)?)")[1] == "1.25e-3"
+        assert console.expect(b"\xff(..)> ")[1] == b"\x00\x81"
+        assert console.expect(r"\d+")[0] == "77"
+
+
+def test_first_write_waits_out_a_bootloader_and_the_port_may_vanish(monkeypatch):
+    monkeypatch.setattr(console_module, "_BOOTLOADER_SECONDS", 0.8)
+
+    def firmware(listener):
+        with listener.accept()[0] as line:
+            line.settimeout(0.2)
+            with contextlib.suppress(TimeoutError):
+                line.recv(100)  # the bootloader
+            line.settimeout(5)
+            line.sendall(line.recv(100).upper())
+        with listener.accept()[0] as line:
+            time.sleep(0.2)  # opening a port discards what has arrived
+            line.sendall(b"restarted\n")
+            line.recv(1)
+
+    with console_of(firmware, board="atmega328p") as console:
+        console.write("reboot\n")
+        console.expect("REBOOT")
+        console.expect("restarted")

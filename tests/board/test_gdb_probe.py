@@ -15,13 +15,12 @@ from probe_stand_in import ProbeStandIn
 
 import harness
 from harness import Fault, HarnessError, Input, Output
+from harness.cli.main import main
 from harness.cli.selftest import contract as selftest
 from harness.firmware.boards import TARGETS
 from harness.gdb import server
 from harness.gdb.client import Client
 from harness.gdb.packets import Channel
-
-pytestmark = pytest.mark.usefixtures("private_locks")
 
 SOURCE = SOURCES / "release.c"
 MACHINES = {"cortex-m4": "mps2-an386", "cortex-m3": "mps2-an385", "cortex-m0": "microbit"}
@@ -61,6 +60,8 @@ def qemu_bench(folder, board, machine):
 
 @pytest.fixture(scope="module")
 def connect(release, require, tmp_path_factory):
+    """Open the release behind QEMU's server or our own, which the board then has as `probe`."""
+
     @contextlib.contextmanager
     def board(server, core="cortex-m4", flags=(), timeout=30, **options):
         elf = release(core, *flags)
@@ -80,14 +81,16 @@ def connect(release, require, tmp_path_factory):
 
 @pytest.fixture(scope="module", params=["own cortex-m4", "qemu cortex-m4", "qemu cortex-m0"])
 def shared(request, connect):
-    with connect(*request.param.split(), timeout=1) as mcu:
+    with connect(*request.param.split()) as mcu:
         yield mcu, mcu.mark()
 
 
 @pytest.fixture
-def mcu(shared):
-    shared[0].reset(shared[1])
-    return shared[0]
+def mcu(shared, request):
+    board, start = shared
+    board.reset(start)
+    board.session.timeout = 0.5 if "hang" in request.node.name else 30  # only a hang waits for all of it
+    return board
 
 
 globals().update({f"{name}_by_contract": test for name, test in vars(selftest).items() if name.startswith("test_")})
@@ -160,9 +163,8 @@ def test_slow_rows_without_a_counter_are_no_hang(connect):
     with connect("qemu", timeout=0.5) as mcu:
         model = mcu.model("wait", Input(np.uint32))
         model.run([1])
-        start = time.monotonic()
         model.run([2_000_000])
-        rows = min(int(2 / (time.monotonic() - start)), 400)
+        rows = min(int(3 * mcu.session.timeout / mcu.session.last_seconds) + 2, 400)
         assert len(model.run([2_000_000] * rows).counts) == rows
 
 
@@ -259,7 +261,7 @@ def test_server_that_gives_no_single_register(connect, monkeypatch):
 
 
 def test_place_that_is_never_reached(connect, monkeypatch):
-    monkeypatch.setattr("harness.board.probe_session._START_SECONDS", 0.2)
+    monkeypatch.setattr("harness.board.probe_boot._START_SECONDS", 0.2)
     with pytest.raises(Fault, match="negate was not reached"), connect("own", boot="negate", timeout=0.2):
         pass
 
@@ -314,13 +316,12 @@ def test_absent_server_and_bad_benches(release, tmp_path):
                 harness.Board(release(), "bench", board="cortex-m4", bench=tmp_path / "bench.toml")
 
 
-def test_selftest_of_a_release_starts_and_stops_the_server(release, require, tmp_path):
+def test_selftest_of_a_release_starts_and_stops_the_server(release, require, tmp_path, monkeypatch, capfd):
     require("@qemu")
     _, port = qemu_bench(tmp_path, "cortex-m4", "mps2-an386")
-    command = [sys.executable, "-c", "import sys; from harness.cli.main import main; sys.exit(main())", "selftest"]
-    command += ["cortex-m4@bench", "--firmware", release(), "--boot", "ready"]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True)
-    assert b"4 passed" in done.stdout, done.stdout.decode()
+    monkeypatch.chdir(tmp_path)
+    assert main(["selftest", "cortex-m4@bench", "--firmware", str(release()), "--boot", "ready"]) == 0
+    assert "4 passed" in capfd.readouterr().out
     socket.create_server(("127.0.0.1", port)).close()
 
 

@@ -57,8 +57,9 @@ def test_reset_in_mid_call_is_named_and_the_next_call_is_right(elf):
         assert board.call("add", 0).value == 100
 
 
-def test_hung_board_with_no_way_to_reset_it(elf):
-    with Relay(elf) as relay, harness.Board(elf, relay.url, timeout=1) as board:
+def test_hung_board_with_no_way_to_reset_it(elf, monkeypatch):
+    with Relay(elf) as relay, harness.Board(elf, relay.url, timeout=0.6) as board:
+        monkeypatch.setattr("harness.board.serial_session._START_SECONDS", 0.2)
         with pytest.raises(Fault, match="hang"):
             board.call("hang", 1)
         with pytest.raises(HarnessError, match="give it a reset command"):
@@ -93,7 +94,7 @@ def test_image_that_is_replaced_between_tests_is_refused(compile_text):
     old, new = (compile_text(f"int weight = {n}; int f(void) {{ return weight; }}", "microbit") for n in (1, 2))
     with Relay(old) as relay, harness.Board(old, relay.url) as board:
         assert board.call("f").value == 1
-        relay.board._elf.write_bytes(new.read_bytes())
+        relay.flash_board(new)
         relay.reset_board()
         board.reset()
         with pytest.raises(HarnessError, match="flash that"):
@@ -102,7 +103,8 @@ def test_image_that_is_replaced_between_tests_is_refused(compile_text):
 
 def test_reset_in_a_batch_fails_though_no_row_repeats_it(elf):
     with Relay(elf) as relay, harness.Board(elf, relay.url, timeout=30) as board:
-        model, frames = board.model("get", Input(np.uint8)), []
+        model = board.model("get", Input(np.uint8))
+        frames = []
         model.run([0])
         send = board._frames.run
 

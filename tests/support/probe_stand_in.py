@@ -26,7 +26,10 @@ CYCCNT = 0xE000_1004
 
 
 class ProbeStandIn(CoreView):
-    """Serves on loopback inside a with block. `violations` lists what would have written to flash."""
+    """Serves on loopback at `url`, inside a with block. `violations` lists what would have written to flash.
+
+    Each request waits `latency` seconds. DWT counts one cycle in every `counter_divider`.
+    """
 
     packet_bytes = 2048
 
@@ -35,11 +38,14 @@ class ProbeStandIn(CoreView):
         core = image.architecture.core()
         self.layout = memory_map(image, core, None, None)
         super().__init__(System(Blueprint(image, core, self.layout, NEVER // 2, translate=False)))
-        self.registers = [one._replace(number=one.number + 7 * (one.number > 15)) for one in self.registers]
+        self.registers = [  # with a gap after the core's sixteen
+            one._replace(number=one.number + 7) if one.number > 15 else one for one in self.registers
+        ]
         self.comparators = 4 if core.is_baseline else 6
         self.latency = latency
         self.reset_command = reset_command
-        self.is_locked = self.is_running = False
+        self.is_locked = False
+        self.is_running = False
         self.requests = 0
         self.points = []
         self.violations = []
@@ -84,6 +90,7 @@ class ProbeStandIn(CoreView):
         self.cpu.jump(self.image.vectors[1])
 
     def _trip(self):
+        """Count one round trip, and take its time."""
         self.requests += 1
         if self.latency:
             time.sleep(self.latency)
@@ -105,7 +112,8 @@ class ProbeStandIn(CoreView):
 
     def write(self, address, data):
         self._trip()
-        self.violations += [address] * self.cpu.memory.in_flash(address)
+        if self.cpu.memory.in_flash(address):
+            self.violations.append(address)
         super().write(address, data)
 
     def insert(self, point):
@@ -149,7 +157,9 @@ class ProbeStandIn(CoreView):
         return Halt(Signal.INTERRUPT)
 
     def _enter_hard_fault(self, site):
-        registers, memory = self.cpu.registers, self.cpu.memory
+        """Do what a core does at a fault, where the emulator only stops."""
+        registers = self.cpu.registers
+        memory = self.cpu.memory
         frame = struct.pack("<8I", *registers[[0, 1, 2, 3, 12, LR]], site, 1 << 24)
         registers[SP] -= len(frame)
         if memory.holds(int(registers[SP]), len(frame), writable=True):

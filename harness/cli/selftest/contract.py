@@ -25,6 +25,7 @@ def mcu_options() -> dict[str, Any]:
 
 
 def first(results: Results) -> Any:
+    """Return the first output of every row."""
     return results.outputs[0].tolist()
 
 
@@ -87,7 +88,8 @@ def test_calls_keep_state_until_a_reset(mcu: Target) -> None:
 
 def test_models_start_where_they_were_made_and_change_nothing(mcu: Target) -> None:
     mcu.call("add", 1)
-    model, reader = mcu.model("add", Input(np.int16), state=["total"]), mcu.model("get", Input(np.uint8))
+    model = mcu.model("add", Input(np.int16), state=["total"])
+    reader = mcu.model("get", Input(np.uint8))
     mcu.call("add", 1000)
     for _ in range(2):
         assert first(model.run([1, 2, 3])) == first(reader.run([1, 2, 3])) == [102, 103, 104]

@@ -1,25 +1,19 @@
 """What `mcu-harness selftest --firmware` asks of a user's own image. It needs nothing there but the agent."""
 
-import json
-import os
-from typing import Any
-
 import numpy as np
 import pytest
 
 from harness import Board, Fault, HarnessError, Input
-from harness.board.counter import PASS_CYCLES
+from harness.board.counter import LEAST_RATE_OF_DUAL_ISSUE, PASS_CYCLES
+from harness.cli.selftest.own_firmware import (
+    mcu_options,
+    test_any_counter_has_32_bits,
+    test_every_byte_passes_both_ways,
+)
+
+__all__ = ["mcu_options", "test_any_counter_has_32_bits", "test_every_byte_passes_both_ways"]  # for pytest to find
 
 _SPIN = "mcu_agent_spin"  # takes a number of passes, and faults if that is 0
-
-
-@pytest.fixture
-def mcu_options() -> dict[str, Any]:
-    return {"timeout": 1.5, **json.loads(os.environ.get("MCU_HARNESS_SELFTEST_OPTIONS", "{}"))}
-
-
-def test_counter_has_32_bits_at_the_cores_clock(mcu: Board) -> None:
-    mcu.counter.prove_32_bits()  # connecting has proved the rate
 
 
 def test_image_describes_its_functions(mcu: Board) -> None:
@@ -31,15 +25,10 @@ def test_image_describes_its_functions(mcu: Board) -> None:
         )
 
 
-def test_every_byte_passes_both_ways(mcu: Board) -> None:
-    address = mcu.session.space.end - 256
-    assert mcu.session.run([(address, bytes(range(256)))], 0, (address, 256)).data == bytes(range(256))
-
-
 def test_rows_are_counted_while_the_firmwares_interrupts_run(mcu: Board) -> None:
     passes = np.tile([1, 100, 3000], 8)
     least = mcu.model(_SPIN, Input(np.uint32)).run(passes).counts.reshape(-1, 3).min(axis=0)
-    assert (least >= 0.47 * PASS_CYCLES * passes[:3]).all()
+    assert (least >= LEAST_RATE_OF_DUAL_ISSUE * PASS_CYCLES * passes[:3]).all()
     assert least[0] < 500, "even a short call is always interrupted, so counts would mean little"
 
 

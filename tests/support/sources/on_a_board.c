@@ -16,6 +16,7 @@ int16_t triple(uint8_t x) {
     return table[x & 15];
 }
 
+/* Wrong only in the first prediction after a reset. */
 int16_t wrong_at_first(int16_t x) {
     int16_t y = !primed && x > 100 ? 0 : x;
     primed = 1;
@@ -25,12 +26,12 @@ int16_t wrong_at_first(int16_t x) {
 
 int16_t leaky(int16_t x) { return sum += x; }
 
+/* Accesses at any distance from a buffer. */
 void put(uint8_t *y, intptr_t at, uint8_t value) { y[at] = value; }
 void put_when_7(uint8_t x, uint8_t *y, intptr_t at) { y[x == 7 ? at : 0] = 0; }
 void put_two(uint8_t *y, uint8_t *other, intptr_t at) { y[at] = *other = 1; }
 uint8_t get(const uint8_t *x, intptr_t at) { return x[at]; }
 uint8_t address_of(const uint8_t *x) { return (uintptr_t)x & 7; }
-intptr_t distance(uint8_t *from, uint8_t *to) { return to - from; }
 
 int8_t rectify(const int8_t *x) {
     if (*x < 0) *(volatile int8_t *)x = 0;
@@ -44,6 +45,7 @@ uint8_t unset(uint8_t x) {
     return found;
 }
 
+/* Bad manners: a function that changes registers which it must preserve, and one that masks interrupts. */
 #define NAKED __attribute__((naked))
 #if defined(__AVR__)
 NAKED void spoil(uint8_t x) { __asm__("mov r17, r24\n mov r29, r24\n ret"); }
@@ -55,6 +57,7 @@ void mask(uint8_t x) { if (x) __asm__ volatile("csrci mstatus, 8"); }
 NAKED void spoil(uint8_t x) { __asm__("mov r11, r0\n vmov s16, r0\n push {r0, r1}\n bx lr"); }
 void mask(uint8_t x) { if (x) __asm__ volatile("cpsid i"); }
 
+/* Variables that follow each other, with functions that write to one and to its neighbour. */
 #define TOGETHER __attribute__((section(".data.together")))
 TOGETHER uint8_t scores[4] = {1}, settings[4] = {9, 9, 9, 9}, others[4] = {1}, calls[4] = {1};
 TOGETHER uint8_t result[4] = {1}, work[4] = {1}, hidden[4] = {1}, threshold[4] = {9};
@@ -64,6 +67,20 @@ void tidy(uint8_t x) { *(volatile uint8_t *)work = result[0] = x; }
 uint8_t one_too_many(uint8_t x) {
     for (volatile uint8_t i = 0; i < 5; i++) *(volatile uint8_t *)((uintptr_t)hidden + i) = x;
     return x;
+}
+
+/* Sound on a chip, where USART2 is ready to send. It also keeps a pointer to its buffer, as drivers do. */
+uint8_t *volatile last_buffer;
+void by_peripheral(uint8_t x, uint8_t *y) {
+    last_buffer = y;
+    y[*(volatile uint32_t *)0x40004400 & 1 << 7 ? 0 : 5000] = x;
+}
+
+/* It writes only the top of its frame. */
+uint8_t sparse_frame(uint8_t x) {
+    volatile uint8_t local[400];
+    local[399 - (x & 1)] = x;
+    return local[399 - (x & 1)];
 }
 
 /* Larger than the agent's workspace. */

@@ -34,6 +34,7 @@ __attribute__((section(".vectors"), used)) static void *const vectors[] = {__sta
 
 
 def shell(command, folder):
+    """Run commands as a user would type them, with this environment's programs on the path."""
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "env": os.environ | {"PATH": path}}
     return subprocess.run(["bash", "-ec", command], cwd=folder, text=True, **options)
@@ -56,6 +57,8 @@ def test_the_manuals_arduino_recipe(require, tmp_path):
 
 @pytest.fixture
 def project(tmp_path, gcc):
+    """Build a project into which `mcu-harness agent` has put the agent."""
+
     def build(main=MAIN):
         (tmp_path / "main.c").write_text(main)
         sources = [tmp_path / "main.c", tmp_path / "mcu_agent.c", TARGETS / "stm32f4" / "port.c"]
