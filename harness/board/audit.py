@@ -46,14 +46,24 @@ class BoardAudit:
         """Audit the few rows that a check has found to be its worst."""
         self._rewinder.restore(request.setup.start)
         self._frames.counter.check_rate()  # the calls that led here may have changed a clock
-        results = self._under_three_paints(request, rows, first_row=0)
+        results, again = self._under_three_paints(request, rows, first_row=0)
+        unsteady = differs(results, again)
+        if unsteady.any():
+            cause = (
+                "the same input gave other outputs when only the bytes around its buffers were changed. "
+                "Look for a read outside a buffer, or of a peripheral or a variable that interrupts change"
+            )
+            raise self._reporter.fault(FrameFailure(cause), request.plan, int(unsteady.argmax()))
         upkeep = self._predictions.last_job.order.upkeep
         changes_variables = upkeep is None or upkeep.copied or upkeep.zeroed or upkeep.carried
         if changes_variables or terminals(request.plan):
             self._predictions.ask_twin(request, rows, results)
 
     def examine_suspect(self, request: ModelRequest, rows: Array, suspect: int) -> None:
-        """Audit the one row of a batch on which the twin has faulted."""
+        """Look for stray writes in the one row of a batch on which the twin has faulted.
+
+        Its outputs may vary, as they do if it reads the very peripheral that the twin lacks.
+        """
         first = 0 if request.stream else suspect
         needed = rows[first : suspect + 1]
         with rows_numbered(range(first, suspect + 1)):
@@ -61,8 +71,8 @@ class BoardAudit:
             if request.plan.buffers:
                 self._look_in_variables(request, needed)
 
-    def _under_three_paints(self, request: ModelRequest, rows: Array, first_row: int) -> Array:
-        """Run the rows three times, the last with their buffers moved, and return their results.
+    def _under_three_paints(self, request: ModelRequest, rows: Array, first_row: int) -> tuple[Array, Array]:
+        """Run the rows three times, the last with their buffers moved, and return the results of the first two.
 
         Those from `first_row` on are the ones in question, and run one to a frame.
         """
@@ -70,14 +80,6 @@ class BoardAudit:
         usual = self._run(request, rows, first_row, _FIRST_PAINT)
         again = self._run(request, rows, first_row)
         moved = self._run(moved_request, rows, first_row, _SECOND_PAINT)
-
-        unsteady = differs(usual.results, again.results)
-        if unsteady.any():
-            cause = (
-                "the same input gave other outputs when only the bytes around its buffers were changed. "
-                "Look for a read outside a buffer, or of a peripheral or a variable that interrupts change"
-            )
-            raise self._reporter.fault(FrameFailure(cause), request.plan, int(unsteady.argmax()))
 
         # A write into the stack's paint passes for a deep stack, but that would not move with the buffers.
         depth = usual.results["stack"].astype(np.int64)
@@ -91,7 +93,7 @@ class BoardAudit:
                 row = int(follows.argmax())
                 cause = stray_write(usual.job, self._frames.stack_top - int(depth[row]))
                 raise self._reporter.fault(FrameFailure(cause), request.plan, row)
-        return usual.results
+        return usual.results, again.results
 
     def _run(self, request: ModelRequest, rows: Array, first_row: int, paint: int | None = None) -> _Pass:
         """Run the rows once. With a `paint`, the RAM that nothing uses must keep it meanwhile."""

@@ -74,6 +74,7 @@ uint8_t *volatile last_buffer;
 void by_peripheral(uint8_t x, uint8_t *y) {
     last_buffer = y;
     y[*(volatile uint32_t *)0x40004400 & 1 << 7 ? 0 : 5000] = x;
+    y[1] = (uint8_t)(*(volatile uint32_t *)0x40000024 >> 4); /* noise, from TIM2 */
 }
 
 /* It writes only the top of its frame. */
