@@ -290,7 +290,7 @@ def _kind_of(value: Any) -> object:
         return (kind, len(value)) if value and not isinstance(value[0], dict | list | tuple | np.ndarray) else None
     if kind is Output and value.at is None and not value.is_struct and not value.fill:
         return Output, value.dtype, value.shape
-    return kind if kind is int or kind is float or issubclass(kind, np.integer | np.floating) else None
+    return kind if kind in (int, float, bool) or issubclass(kind, np.integer | np.floating) else None
 
 
 def _repack_number(low: Any, high: Any, packing: struct.Struct, value: Any) -> bytes:

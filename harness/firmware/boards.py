@@ -33,10 +33,14 @@ class Qemu(Table):
 
 
 class _BoardFlash(FlashTable, kw_only=True):
+    """A board's [flash] table, which unlike a chip's is for one clock."""
+
     wait_states: Cycles
 
 
 class _BoardFile(Table):
+    """The keys of `board.toml`."""
+
     core: str  # or a chip
     clock_hz: Positive
     buffer_bytes: Positive = _DEFAULT_BUFFER_BYTES

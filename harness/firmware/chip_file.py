@@ -20,6 +20,8 @@ _Megahertz = Annotated[float, Meta(gt=0)]
 
 
 class _Region(Table):
+    """An item of `flash_regions` or `ram_regions`."""
+
     name: str
     start: Count
     size: Positive
@@ -28,6 +30,8 @@ class _Region(Table):
 
 
 class _RegisterField(Table):
+    """An item of `fields`."""
+
     setting: Literal["wait_states", "prefetch", "cache_lines", "data_cache_lines", "cache_ways"]
     address: Count
     bit: Annotated[int, Meta(ge=0, le=31)]
@@ -37,6 +41,8 @@ class _RegisterField(Table):
 
 
 class _ChipFile(Table):
+    """The keys of `chip.toml`. Each latency follows the highest clock, in MHz, for which it is enough."""
+
     core: str
     latencies: Annotated[tuple[tuple[_Megahertz, Cycles], ...], _NOT_EMPTY]
     flash: FlashTable

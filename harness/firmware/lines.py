@@ -33,6 +33,8 @@ class Row(NamedTuple):
 
 
 class _Table(NamedTuple):
+    """The line table of one unit."""
+
     rows: list[Row]  # by rising address
     paths: dict[int, str]  # of the unit's files, by their numbers
 

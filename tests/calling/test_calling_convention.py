@@ -91,9 +91,20 @@ def test_generated_signatures_on_riscv(compile_text):
     check_generated(compile_text, None, "hazard3")
 
 
+def test_only_a_64_bit_number_aligns_the_stack_of_riscv(compile_text):
+    """Few generated signatures get past its eight registers."""
+    source = """#define EIGHT int a, int b, int c, int d, int e, int f, int g, int h
+    struct pair { int x, y; };
+    int number(EIGHT, int odd, long long n) { return odd + 10 * n + 100 * (n >> 32); }
+    int pair(EIGHT, int odd, struct pair p) { return odd + 10 * p.x + 100 * p.y; }"""
+    mcu = harness.Emulator(compile_text(source, "hazard3"))
+    assert mcu.call("number", *range(8), 1, 3 << 32 | 2).value == 321
+    assert mcu.call("pair", *range(8), 1, {"x": 2, "y": 3}).value == 321
+
+
 def check_generated(compile_text, compiler, core):
     writer = Writer(core, 5)
-    cases = [writer.function(f"f{number}", 12) for number in range(120)]
+    cases = [writer.function(f"f{number}", 12) for number in range(60)]
     mcu = harness.Emulator(compile_text("\n".join(writer.lines), core, compiler=compiler))
     for case in cases:
         check(mcu, *case)

@@ -7,6 +7,7 @@ import pytest
 
 import harness
 from harness import HarnessError, Input, Output
+from harness.calling.binding import Calls
 
 SOURCE = """
 #include <stdbool.h>
@@ -84,6 +85,15 @@ def test_model_with_constants_and_several_inputs_and_outputs(target):
 def test_model_with_stacked_inputs(target):
     model = target.model("mixed", 0, Input(np.float32), 0, 0, Input(np.int64), Input(np.int8), 1, Input(np.float64))
     assert model.run([1, 2], [2**33, 0], [-1, 1], [0.5, 0]).outputs[0].tolist() == [2**37 + 98, 100]
+
+
+def test_calls_with_like_arguments_share_a_binding(m4):
+    calls = Calls()
+    (first, true_row), (second, false_row) = (
+        calls.bind(m4.expressions(), "negate", [value], {}, None) for value in (True, False)
+    )
+    assert first is second
+    assert (true_row, false_row) == (b"\1\0\0\0", bytes(4))
 
 
 def test_other_byte_order_and_huge_integers(m4):
