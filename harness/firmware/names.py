@@ -164,8 +164,8 @@ class Names:
     def _no_function(self, text: str) -> str:
         """Return the message for a name that finds no function, with what became of the function if that shows."""
         name = split_file(text)[1]
-        definitions = self._definitions(name)
         if clones := self._matching(self._code, text):
+            definitions = self._definitions(name)
             keep = _how_to_keep(definitions) if definitions else "make it non-static"
             return (
                 f"the compiler replaced {name!r} by {clones[0].display_name}, with other arguments; "
@@ -176,6 +176,7 @@ class Names:
         if others := matching(self._code, name):
             where = self._source(others[0]) or "another file"
             return f"{self._firmware} has no function {text!r}; it has one in {where}"
+        definitions = self._definitions(name)
         if definitions and (definitions[0].linkage_name or not matching(self._code, last_word(name))):
             if self._debug.inlined(last_word(name)):
                 return (
