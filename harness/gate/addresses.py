@@ -1,11 +1,9 @@
 """Take addresses out of the values that the gate compares, since any rebuild may move them."""
 
-import contextlib
 from typing import Any
 
 import numpy as np
 
-from harness.calling.expressions import Expressions
 from harness.calling.packing import innermost
 from harness.errors import HarnessError
 from harness.firmware.dwarf import Signature
@@ -15,7 +13,7 @@ from harness.target.target import Target
 
 
 def without_addresses(value: Any, ctype: CType | None) -> Any:
-    """A value of a C type, or a batch of them, with each pointer replaced by whether it points anywhere."""
+    """Return a value of a C type, or a batch of them, with each pointer replaced by whether it points anywhere."""
     if ctype is None:
         return value
     if innermost(ctype)[0].kind is TypeKind.POINTER and isinstance(value, int | np.integer | np.ndarray):
@@ -29,20 +27,24 @@ def without_addresses(value: Any, ctype: CType | None) -> Any:
 
 
 def passed_without_addresses(value: Any, parameter: CType | None) -> Any:
-    """The same for an argument or an Output. Unless it is a number, what is passed for a pointer lies behind it."""
+    """Return an argument or an Output without its addresses.
+
+    A number that is passed for a pointer is an address. Anything else is the data that the pointer is to point at.
+    """
     if parameter is not None and parameter.kind is TypeKind.POINTER and not isinstance(value, int | np.integer):
         return without_addresses(value, parameter.target)
     return without_addresses(value, parameter)
 
 
 def signature_of(image: Image | None, function: str) -> Signature | None:
-    with contextlib.suppress(HarnessError):  # a model's name need not be a function's
+    """Return a function's signature, or None if the debug information does not give one."""
+    try:
         return image.function(function).signature if image else None
-    return None
+    except HarnessError:  # a model's name need not be a function's
+        return None
 
 
 def type_of(target: Target, expression: str) -> CType:
-    def read(address: int, size: int) -> bytes:
-        return bytes(target.read(address, size, np.uint8))
-
-    return Expressions(target.image, read).place(expression).type
+    """Return the type of a C expression, such as one that a test has read."""
+    with target.lock:
+        return target.expressions().place(expression).type

@@ -1,101 +1,163 @@
-"""What the report draws of one check, beyond what a baseline holds."""
+"""What the report shows of one check, beyond what a baseline holds: the data of its charts, and its failure."""
 
+import contextlib
 from collections import Counter
 
 import numpy as np
 from msgspec import Struct
 
 from harness.calling.values import Array
-from harness.errors import CheckFailed
+from harness.checks.headroom import ExtremeRows
+from harness.errors import CheckFailed, HarnessError
 from harness.gate.sampling import lowest
-from harness.target.listening import Scores
+from harness.target.capability import Capability
+from harness.target.device import Device
+from harness.target.listening import Batch, Check, Scores
 from harness.target.model import Model
-from harness.target.results import Margin
+from harness.target.results import Margin, Results, occurrences
 
-_MOST_DRAWN = 1 << 18  # values of one failing input
+BINS_PER_OCTAVE = 8  # errors from 2 ** (n / 8) up to 2 ** ((n + 1) / 8) fall into bin n
+_OCTAVES = 100  # errors are binned from 2**-100, where the exact predictions go, to 2**100
+_MOST_DRAWN_VALUES = 1 << 18  # of one failing input
 _MOST_POINTS = 1000
 _MOST_OUTLIERS = 200
 _MOST_CLASSES = 32
-_OCTAVES = 100  # errors are binned from 2**-100 to 2**100
+_TRACED_INSTRUCTIONS = 500_000  # for the headroom of one check
+_TIGHTEST_LINES = 5
 
 
-class Failure(Struct):
-    """A failing input, and the message that the check gave."""
+class Title(Struct, frozen=True, order=True):
+    """What a section of the report is about."""
 
-    message: str
-    inputs: list[tuple[str, list[int], list[float]]]  # name, shape and values
+    model: str
+    firmware: str
+    target: str
+
+    @classmethod
+    def of(cls, function: str, device: Device) -> "Title":
+        return cls(function, device.firmware, device.name)
+
+
+class FailingInput(Struct):
+    """The value that one Input of a model had when a check failed. Of a long stream, it is the end."""
+
+    name: str
+    shape: list[int]
+    values: list[float]
+
+
+class FailureDetails(Struct):
+    """A check's failure, with the input that caused it."""
+
+    headline: str
+    entries: list[tuple[str, str]]  # as in `CheckFailed`
+    inputs: list[FailingInput]  # empty if no single input is to blame
     stream: bool
     caught: bool = True  # by the test, which therefore expected it
 
 
 class Details(Struct):
-    """The data of one check's pictures."""
+    """What the report shows of one check."""
 
-    title: tuple[str, str, str]  # model, image and target
-    points: list[list[float]] = []  # the reference's value and the firmware's
-    errors: dict[int, int] = {}  # rows by eighths of an octave
+    title: Title
+    points: list[list[float]] = []  # pairs of the reference's value and the firmware's
+    errors: dict[int, int] = {}  # how many rows have their largest error in each bin
     confusion: list[tuple[str, str, int]] = []  # the reference's class, the firmware's, and how many rows
     budget_cycles: float | None = None
-    failure: Failure | None = None
-    headroom: list[Margin] = []
+    failure: FailureDetails | None = None
+    headroom: list[Margin] = []  # the lines that came closest to overflowing
 
 
 class Sketch:
     """Gathers the `Details` of a check batch by batch, in memory that does not grow with the rows."""
 
-    def __init__(self) -> None:
-        self._points: Array = np.empty((0, 3))  # rank, the reference's value and the firmware's
+    def __init__(self, model: Model, check: Check | None, stream: bool) -> None:
+        self._model = model
+        self._stream = stream
+        self._budget_cycles = check.budget_cycles if check else None
+        self._extremes = ExtremeRows(model) if check and Capability.TRACES in model.target.has else None
+        self._has_rows = False
+        self._points: Array = np.empty((0, 3))  # a sample; each has its rank, the reference's value and the firmware's
         self._outliers: list[tuple[float, float]] = []  # the same two values, for the worst of each batch
         self._errors: Counter[int] = Counter()
         self._confusion: Counter[tuple[str, str]] = Counter()
 
-    def add(self, scores: Scores, ranks: Array) -> None:
+    def add(self, batch: Batch, results: Results, scores: Scores, ranks: Array) -> None:
+        """Add a batch that has run. `ranks` are from `sampling.ranks_of`."""
+        self._has_rows = True
+        if self._extremes:
+            self._extremes.add(batch, results)
         if scores.compared is not None:
-            ours, theirs = (np.asarray(side).reshape(len(ranks), -1) for side in scores.compared)
-            self._add_points(ours, theirs, ranks, int(np.argmax(ranks if scores.errors is None else scores.errors)))
+            firmware, reference = (np.asarray(side).reshape(len(ranks), -1) for side in scores.compared)
+            self._add_points(firmware, reference, ranks)
+            worst_row = int(np.argmax(ranks if scores.errors is None else scores.errors))
+            self._add_outlier(firmware[worst_row], reference[worst_row])
         if scores.errors is not None:
-            eighths = np.floor(8 * np.log2(np.clip(scores.errors, 2.0**-_OCTAVES, 2.0**_OCTAVES))).astype(np.int64)
-            bins = np.bincount(eighths + 8 * _OCTAVES)
-            self._errors.update({int(index) - 8 * _OCTAVES: int(bins[index]) for index in np.flatnonzero(bins)})
+            octaves = np.log2(np.clip(scores.errors, 2.0**-_OCTAVES, 2.0**_OCTAVES))
+            self._errors.update(occurrences(np.floor(BINS_PER_OCTAVE * octaves).astype(np.int64)))
         if scores.decisions is not None and scores.right is not None and scores.decisions.ndim == 1:
             self._add_classes(scores.decisions, scores.right)
 
-    def details(self, model: Model, budget_cycles: float | None, error: CheckFailed | None, stream: bool) -> Details:
+    def details(self, failure: CheckFailed | None) -> Details:
+        """Return what has been gathered. For a check that passed, this also traces some rows for their headroom."""
         pairs = np.vstack([self._points[:, 1:], np.reshape(self._outliers, (-1, 2))])
-        return Details(
-            (model.name, model.target.firmware, model.target.name),
-            pairs[np.isfinite(pairs).all(1)].tolist(),
-            dict(self._errors),
-            [(*pair, count) for pair, count in self._confusion.items()],
-            budget_cycles,
-            None if error is None else _failure(model, error, stream),
+        details = Details(
+            title=Title.of(self._model.name, self._model.target),
+            points=pairs[np.isfinite(pairs).all(1)].tolist(),
+            errors=dict(self._errors),
+            confusion=[(*pair, count) for pair, count in self._confusion.items()],
+            budget_cycles=self._budget_cycles,
         )
+        if failure:
+            details.failure = self._failure_details(failure)
+        elif self._extremes and self._has_rows:
+            with contextlib.suppress(HarnessError):  # the report does without the headroom
+                details.headroom = list(self._extremes.headroom(self._stream, _TRACED_INSTRUCTIONS, _TIGHTEST_LINES))
+        return details
 
-    def _add_points(self, ours: Array, theirs: Array, ranks: Array, worst_row: int) -> None:
+    def _add_points(self, firmware: Array, reference: Array, ranks: Array) -> None:
+        """Keep one element, chosen by the rank, of each of the rows with the lowest ranks so far."""
         rows = lowest(ranks, _MOST_POINTS)
-        columns = (ranks[rows] >> np.uint64(8)).astype(np.int64) % ours.shape[1]
-        points = np.vstack([self._points, np.c_[ranks[rows], theirs[rows, columns], ours[rows, columns]]])
+        columns = (ranks[rows] >> np.uint64(8)).astype(np.int64) % firmware.shape[1]
+        points = np.vstack([self._points, np.c_[ranks[rows], reference[rows, columns], firmware[rows, columns]]])
         self._points = points[lowest(points[:, 0], _MOST_POINTS)]
-        column = int(abs(ours[worst_row].astype(np.float64) - theirs[worst_row]).argmax())
-        self._outliers.append((float(theirs[worst_row, column]), float(ours[worst_row, column])))
+
+    def _add_outlier(self, firmware: Array, reference: Array) -> None:
+        """Keep the element of one row that is furthest off, as a sample would rarely hold it."""
+        column = int(abs(firmware.astype(np.float64) - reference).argmax())
+        self._outliers.append((float(reference[column]), float(firmware[column])))
         if len(self._outliers) == 2 * _MOST_OUTLIERS:
             self._outliers = sorted(self._outliers, key=lambda pair: -abs(pair[0] - pair[1]))[:_MOST_OUTLIERS]
 
-    def _add_classes(self, ours: Array, right: Array) -> None:
-        classes, indices = np.unique(np.stack([right, ours]), return_inverse=True)
-        if len(classes) <= _MOST_CLASSES and len(self._confusion) <= _MOST_CLASSES**2:
-            right_indices, our_indices = indices.reshape(2, -1)
-            counts = np.bincount(right_indices * len(classes) + our_indices)
-            for pair in np.flatnonzero(counts):
-                row, column = divmod(pair, len(classes))
-                self._confusion[str(classes[row]), str(classes[column])] += int(counts[pair])
+    def _add_classes(self, decided: Array, right: Array) -> None:
+        """Count each pair of classes, unless there are too many classes for a table."""
+        if len(self._confusion) > _MOST_CLASSES**2:
+            return
+        right, decided = np.stack([right, decided])  # in one type, so that a class has one name
+        agrees = right == decided
+        on_diagonal = occurrences(right[agrees])
+        others = np.stack([right[~agrees], decided[~agrees]])
+        classes, indices = np.unique(others, return_inverse=True)
+        if len(on_diagonal.keys() | set(classes.tolist())) > _MOST_CLASSES:
+            return
+        self._confusion.update({(str(name), str(name)): count for name, count in on_diagonal.items()})
+        names = [str(name) for name in classes.tolist()]
+        rows, columns = indices.reshape(2, -1)
+        for cell, count in occurrences(rows * len(names) + columns).items():
+            row, column = divmod(cell, len(names))
+            self._confusion[names[row], names[column]] += count
+
+    def _failure_details(self, failure: CheckFailed) -> FailureDetails:
+        entries = list(failure.entries) or [("", line.strip()) for line in str(failure).splitlines()[1:]]
+        inputs = []
+        if failure.input is not None:
+            values = failure.input if len(self._model.inputs) > 1 else (failure.input,)
+            inputs = [_failing_input(*pair) for pair in zip(self._model.input_names, values, strict=True)]
+        return FailureDetails(failure.headline, entries, inputs, self._stream)
 
 
-def _failure(model: Model, error: CheckFailed, stream: bool) -> Failure:
-    if error.input is None:  # no single input is to blame
-        return Failure(str(error), [], stream)
-    values = error.input if len(model.inputs) > 1 else (error.input,)
-    arrays = [np.nan_to_num(np.atleast_1d(np.asarray(value, np.float64)), posinf=0, neginf=0) for value in values]
-    cut = [array[-max(_MOST_DRAWN // array[0].size, 1) :] for array in arrays]
-    inputs = [(name, list(a.shape), a.ravel().tolist()) for name, a in zip(model.input_names, cut, strict=True)]
-    return Failure(str(error), inputs, stream)
+def _failing_input(name: str, value: object) -> FailingInput:
+    array = np.nan_to_num(np.atleast_1d(np.asarray(value, np.float64)), posinf=0, neginf=0)
+    rows = max(_MOST_DRAWN_VALUES // array[0].size, 1)
+    array = array[-rows:]
+    return FailingInput(name, list(array.shape), array.ravel().tolist())

@@ -1,4 +1,7 @@
-"""Read format 1 as format 2. Its entries lack many facts and figures, and are compared on those that they have."""
+"""Read a file of format 1, which release 0.2 wrote, as a `Record` of format 2.
+
+Its entries lack many facts and figures, and are compared on those that they have.
+"""
 
 import re
 from statistics import fmean
@@ -7,7 +10,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
-from harness.gate.facts import STAND_INS
+from harness.gate.facts import STAND_INS, UNIT
 from harness.gate.metrics import (
     ANY_OUTPUT,
     FLASH,
@@ -19,12 +22,12 @@ from harness.gate.metrics import (
     WORST_CYCLES,
     WORST_ERROR,
 )
-from harness.gate.record import VERSION, Build, Case, Count, Entry, Figures, Key, Record, RowSet, Totals
+from harness.gate.record import VERSION, Build, Case, Count, Digest, Entry, Figures, Key, Record, RowSet, Totals
 from harness.gate.totals import bin_width
 
 
 class _Digests(Struct, forbid_unknown_fields=True):
-    """Of a search's fixed set, or else of all rows that were tried."""
+    """The hashes over a search's fixed set, or else over all rows that were tried."""
 
     rows: Count
     inputs: str
@@ -33,7 +36,7 @@ class _Digests(Struct, forbid_unknown_fields=True):
 
 
 class _Worst(Struct, forbid_unknown_fields=True):
-    """Over all rows that were tried."""
+    """The worst figures over all rows that were tried."""
 
     rows: Count
     error: float | None
@@ -80,7 +83,7 @@ class _Record(Struct, forbid_unknown_fields=True):
 
 
 def migrate(document: Any) -> Record:
-    """Raises ValueError if the document is damaged."""
+    """Return the record that a parsed file of format 1 holds. Raise ValueError if the file is damaged."""
     old = msgspec.convert(document, _Record)
     if not all(entry.image in old.images and (entry.cases or entry.problem) for entry in old.entries):
         raise ValueError("an entry has no image or no cases")
@@ -91,7 +94,9 @@ def migrate(document: Any) -> Record:
 def _entry(old: _Entry, build: Build) -> Entry:
     sets = {RowSet.TRIED: Totals(old.worst.rows, _tried(old, build))}
     if old.digests:
-        digests = {name: text for name in ("inputs", "outputs", "decisions") if (text := getattr(old.digests, name))}
+        digests: dict[str, str] = {Digest.INPUTS: old.digests.inputs, Digest.OUTPUTS: old.digests.outputs}
+        if old.digests.decisions:
+            digests[Digest.DECISIONS] = old.digests.decisions
         sets[RowSet.FIXED] = Totals(old.digests.rows, {}, digests)
     if old.cases:
         sets[RowSet.RECORDED] = Totals(len(old.cases), figures_of(old.cases))
@@ -120,6 +125,7 @@ def _entry(old: _Entry, build: Build) -> Entry:
 
 
 def _tried(old: _Entry, build: Build) -> Figures:
+    """Return the figures over all rows that were tried."""
     figures: Figures = {} if old.worst.error is None else {WORST_ERROR.name: {ANY_OUTPUT: old.worst.error}}
     figures[WORST_CYCLES.name] = {WHOLE: old.worst.cycles}
     if old.seed is None and old.histogram:
@@ -132,7 +138,7 @@ def _tried(old: _Entry, build: Build) -> Figures:
 
 
 def figures_of(cases: list[Case]) -> Figures:
-    """What format 1 can say of its cases. It has only the worst figures of each, even of a whole stream."""
+    """Return the figures that format 1 has of its cases. It keeps only the worst of each, even of a whole stream."""
     cycles = [case.cycles for case in cases]
     figures: Figures = {WORST_CYCLES.name: {WHOLE: max(cycles)}}
     figures[STACK.name] = {WHOLE: max(case.stack_bytes for case in cases)}
@@ -144,19 +150,19 @@ def figures_of(cases: list[Case]) -> Figures:
 
 
 def _facts(old: _Entry) -> dict[str, Any]:
-    """Format 1 put some facts into sentences. Those sentences will never change, so they can be taken apart here."""
+    """Return an entry's facts. Format 1 put some into sentences, which never change and so can be taken apart."""
     source = old.cycle_source
     places = {"virtual board": "virtual", "QEMU": "qemu", "simavr": "simavr", "measured on a board": "board"}
     waits = re.search(r"at (\d+) wait state", source)
     facts: dict[str, Any] = {
-        "unit": old.unit,
+        UNIT: old.unit,
         "place": next((place for words, place in places.items() if words in source), "emulator"),
         "core": old.core,
         "flash wait states": int(waits[1]) if waits else None,
         STAND_INS: old.assumptions,
     }
     if waits:
-        facts["flash prefetch"] = "prefetch" in source or None
+        facts["flash prefetch"] = True if "prefetch" in source else None
     tensors = [text.split(" ", 2) for text in old.tensors]
     for side, word in (("input", "in"), ("output", "out")):
         facts[f"{side} type"] = [dtype for which, dtype, _ in tensors if which == word]

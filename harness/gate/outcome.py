@@ -1,21 +1,20 @@
-"""Gather the measurements of a run, and at its end judge them and write the files that were asked for."""
+"""Gather the entries of a run, and at its end judge them and write the files that were asked for."""
 
 import os
-from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from harness.errors import HarnessError
 from harness.files import lock_for, write_whole
 from harness.gate import ratchet, storage, summary
-from harness.gate.comparing import Finding, Severity
-from harness.gate.judgement import Judgement, counted, is_same_image, judge
-from harness.gate.record import VERSION, Entry, Key, Record
+from harness.gate.findings import Finding, Severity, counted
+from harness.gate.judgement import Headline, Judgement, judge
+from harness.gate.record import VERSION, Entry, Key, Record, is_same_image
 from harness.gate.recorder import Parcel
 from harness.gate.watch import Brief
 
 
-class Files(NamedTuple):
+class GateFiles(NamedTuple):
     """The paths that a run's options name."""
 
     baseline: Path | None = None
@@ -26,148 +25,180 @@ class Files(NamedTuple):
     @property
     def moves_baseline(self) -> bool:
         """Whether the run is judged against the file that it saves."""
-        both = self.baseline and self.save_baseline
-        return bool(both) and os.path.realpath(str(self.baseline)) == os.path.realpath(str(self.save_baseline))
+        if self.baseline is None or self.save_baseline is None:
+            return False
+        return os.path.realpath(self.baseline) == os.path.realpath(self.save_baseline)
+
+    def check(self) -> None:
+        """Raise if the options do not fit together."""
+        if self.results and not self.baseline:
+            raise HarnessError("--mcu-results holds what a gated run measured; pass --mcu-baseline too")
+        distinct = self._replace(save_baseline=None) if self.moves_baseline else self
+        paths = [os.path.realpath(path) for path in distinct if path]
+        if len(set(paths)) < len(paths):
+            raise HarnessError("the baseline, the results and the report each need a file of their own")
 
 
 class Outcome:
-    """Its public attributes are filled in while the tests run."""
+    """The verdict and the files of one run. The caller fills in the public attributes while the tests run."""
 
-    def __init__(self, files: Files) -> None:
-        if files.results and not files.baseline:
-            raise HarnessError("--mcu-results holds what a gated run measured; pass --mcu-baseline too")
-        paths = [os.path.realpath(path) for path in files if path]
-        if len(set(paths)) < len(paths) - files.moves_baseline:
-            raise HarnessError("the baseline, the results and the report each need a file of their own")
-        self._files = files
-        self.problems: list[str] = []  # with the files
-        self._baseline = self._load(files.baseline)
-        overwrites = _has_contents(files.save_baseline) and not files.moves_baseline
-        self._overwritten = self._load(files.save_baseline) if overwrites else None
-        self._entries = _by_key(self._baseline)
-        self._received = Parcel()
-        self.earlier_keys = list(self._entries | _by_key(self._overwritten))
-        self.left_out: set[Key] = set()  # by the command line
+    def __init__(self, files: GateFiles) -> None:
+        files.check()
+        self.received = Parcel()
+        self.left_out: set[Key] = set()  # the entries that the command line kept from running
         self.filtered: set[Key] = set()  # those that some filter, typed or not, may have kept from running
         self.skipped_tests: set[str] = set()
         self.failed_tests: list[str] = []
-        self.lines: list[str] = []  # for the terminal
+        self.file_problems: list[str] = []  # why a baseline could not be read
+        self.lines: list[str] = []  # for the terminal, from `conclude`
+        self._files = files
+        self._baseline = self._load(files.baseline)
+        self._overwritten = _empty_baseline()  # what the save is to replace, if that is not the baseline itself
+        if _has_contents(files.save_baseline) and not files.moves_baseline:
+            self._overwritten = self._load(files.save_baseline)
+        self._old_entries = self._baseline.by_key()
+
+    @property
+    def earlier_keys(self) -> list[Key]:
+        """The entries of the baselines that this run reads or replaces."""
+        return list(self._old_entries | self._overwritten.by_key())
 
     def brief(self, keep_seeds: bool) -> Brief:
-        earlier = _by_key(self._baseline or self._overwritten)
+        """Return what a `Recorder` must know. With `keep_seeds`, each search takes the seed that it last had."""
+        earlier = self._baseline.entries or self._overwritten.entries
+        seeds = {entry.key: entry.seed for entry in earlier if entry.seed is not None}
         return Brief(
-            self._files.baseline,
-            self._entries,
-            self._baseline.images if self._baseline else {},
-            {key: entry.seed for key, entry in earlier.items() if keep_seeds and entry.seed is not None},
+            path=self._files.baseline,
+            entries=self._old_entries,
+            images=self._baseline.images,
+            seeds=seeds if keep_seeds else {},
             saving=self._files.save_baseline is not None,
             reporting=self._files.report is not None,
         )
 
-    def receive(self, parcel: Parcel) -> None:
-        self._received.measurements += parcel.measurements
-        self._received.builds |= parcel.builds
-        self._received.elves |= parcel.elves
-
     def conclude(self, troubles: list[str], failures: int) -> list[Finding]:
-        """Gives the findings that are to fail the run. `troubles` and failed tests have made it incomplete."""
+        """Judge the run, write its files, and return the findings that are to fail it.
+
+        `troubles` say why the run is incomplete, and `failures` is how many tests have failed. If any has, the run is
+        red already, and these two are not returned again.
+        """
         files = self._files
-        said_by_pytest = [*troubles, f"{counted(failures, 'test')} failed"] if failures else []
-        troubles = self.problems + (said_by_pytest or troubles)
+        if failures:
+            troubles = [*troubles, f"{counted(failures, 'test')} failed"]
+        already_shown = _as_findings(troubles) if failures else []
+        troubles = self.file_problems + troubles
         results = self._results(troubles)
+        findings = _as_findings(self.file_problems)
         judgement = None
-        findings = [Finding(None, Severity.WORSE, problem) for problem in self.problems]
         if files.baseline:
-            judgement = judge(self._baseline, results) if self._baseline else Judgement(list(findings))
+            judgement = judge(self._baseline, results) if self._baseline.entries else Judgement(findings)
             self.lines += summary.as_table(judgement)
-            findings = [finding for finding in judgement.failures if finding.what not in said_by_pytest]
+            findings = [finding for finding in judgement.failures if finding not in already_shown]
+        gate_failed = judgement is not None and bool(findings)
         try:
             if files.results:
                 write_whole(files.results, storage.dump(results))
             if files.report:
-                self._report(files.report, judgement, troubles)
-            if files.save_baseline and (failures or (judgement and findings)):
-                reasons = troubles + ["the gate failed"] * bool(judgement and findings)
-                self.lines.append(f"{files.save_baseline} was not written: {'; '.join(reasons)}")
-            elif files.save_baseline and troubles:
-                raise HarnessError(f"{files.save_baseline} was not written: {'; '.join(troubles)}")
-            elif files.save_baseline:
-                self._save(files.save_baseline)
+                self._write_report(files.report, judgement, troubles)
+            if files.save_baseline:
+                reasons = [*troubles, "the gate failed"] if gate_failed else troubles
+                self._save_unless(files.save_baseline, reasons, is_red=gate_failed or failures > 0)
         except HarnessError as error:
             self.lines.append(f"FAILED: {error}")
-            findings.append(Finding(None, Severity.WORSE, str(error)))
+            findings += _as_findings([str(error)])
         return findings
 
-    def _load(self, path: Path | None) -> Record | None:
+    def _load(self, path: Path | None) -> Record:
+        """Return the baseline in a file, or an empty one if there is none to be had."""
         try:
-            return storage.load(path, "baseline") if path else None
+            if path:
+                return storage.load(path, "baseline")
         except HarnessError as error:
-            self.problems.append(str(error))
-            return None
+            self.file_problems.append(str(error))
+        return _empty_baseline()
 
     def _results(self, troubles: list[str]) -> Record:
-        entries = {found.result.key: found.result for found in self._received.measurements if found.result}
-        left_out = sorted(self.left_out & self._entries.keys())
-        return Record(VERSION, "results", self._received.builds, list(entries.values()), left_out, troubles)
+        # A test that a plugin runs again gives its entries twice, and the last count.
+        entries = {check.to_judge.key: check.to_judge for check in self.received.checks if check.to_judge}
+        left_out = sorted(self.left_out & self._old_entries.keys())
+        return Record(VERSION, "results", self.received.builds, list(entries.values()), left_out, troubles)
 
-    def _report(self, path: Path, judgement: Judgement | None, troubles: Sequence[str]) -> None:
-        from harness.gate.report import render  # Matplotlib takes half a second to import
+    def _write_report(self, path: Path, judgement: Judgement | None, troubles: list[str]) -> None:
+        from harness.gate.report import write_report  # Matplotlib takes half a second to import
 
-        measurements = self._received.measurements
         if judgement:
             headline = judgement.headline
-        elif troubles or not measurements:
-            headline = f"FAILED: {'; '.join(troubles) or 'nothing was measured'}"
+        elif troubles or not self.received.checks:
+            headline = Headline(passed=False, summary="; ".join(troubles) or "nothing was measured")
         else:
-            headline = f"PASSED: {counted(len(measurements), 'check')}, with no baseline"
-        failed = list(dict.fromkeys(self.failed_tests))
-        write_whole(path, render(headline, judgement, failed, measurements, self._received.builds, self._entries))
+            headline = Headline(passed=True, summary=f"{counted(len(self.received.checks), 'check')}, with no baseline")
+        failed_tests = list(dict.fromkeys(self.failed_tests))
+        write_report(path, headline, self.received, failed_tests, judgement=judgement, baseline=self._old_entries)
         self.lines.append(f"Wrote the report {path}.")
 
+    def _save_unless(self, path: Path, reasons: list[str], is_red: bool) -> None:
+        """Save the baseline, unless there are reasons not to. Those fail the run, if nothing else has."""
+        if not reasons:
+            self._save(path)
+            return
+        message = f"{path} was not written: {'; '.join(reasons)}"
+        if not is_red:
+            raise HarnessError(message)
+        self.lines.append(message)
+
     def _save(self, path: Path) -> None:
-        fresh = self._fresh_entries()
+        fresh = self._entries_to_save()
         if not fresh:
             raise HarnessError(
                 f"nothing was measured, so {path} was not written; a baseline needs a check, a model's run or a call"
             )
-        targets = {key.target for key in fresh}
-        tests = {key.test for key in fresh}
         with lock_for(path):
-            # Read anew, since a run on another target may have saved to it meanwhile.
-            earlier = storage.load(path, "baseline") if _has_contents(path) else Record(VERSION, "baseline", {}, [])
-            kept = {
-                key: entry
-                for key, entry in _by_key(earlier).items()
-                if key not in fresh and (key.target not in targets or (key.test not in tests and self._is_absent(key)))
-            }
-            images = (self._baseline.images if self._baseline else {}) | earlier.images | self._received.builds
+            # Read anew, since a run on another target may have saved to the file meanwhile.
+            earlier = storage.load(path, "baseline") if _has_contents(path) else _empty_baseline()
+            kept = self._entries_to_keep(earlier, fresh)
+            images = self._baseline.images | earlier.images | self.received.builds
             record = Record(VERSION, "baseline", images, [*fresh.values(), *kept.values()])
-            elves = storage.save_baseline(path, record, self._received.elves)
-        others = f", and kept {len(kept):,} that did not run" * bool(kept)
+            elves = storage.save_baseline(path, record, self.received.elves)
+        others = f", and kept {len(kept):,} that did not run" if kept else ""
         self.lines.append(f"Saved {counted(len(fresh), 'check')} in {path}{others}.")
         if elves:
             self.lines.append(f"Keep {elves[0].parent} with it: it has a copy of the firmware that was searched.")
-        self.lines += [f"Dropped, as it is gone: {key}" for key in _by_key(earlier) if key not in fresh | kept]
+        saved = record.by_key()
+        self.lines += [f"Dropped, as it is gone: {key}" for key in earlier.by_key() if key not in saved]
 
-    def _is_absent(self, key: Key) -> bool:
-        """Whether the test may well exist, though it did not run."""
-        return key.test in self.skipped_tests or key in self.left_out or key in self.filtered
-
-    def _fresh_entries(self) -> dict[Key, Entry]:
+    def _entries_to_save(self) -> dict[Key, Entry]:
         entries = {}
-        for found in self._received.measurements:
-            if not (own := found.own):
+        for check in self.received.checks:
+            if (entry := check.to_save) is None:
                 continue
-            old = self._entries.get(own.key)
-            if self._files.moves_baseline and self._baseline and old and found.result:
-                builds = self._baseline.images.get(old.image or ""), self._received.builds.get(own.image or "")
-                own = ratchet.moved(old, found.result, own, is_same_image(*builds))
-            entries[own.key] = own
+            old = self._old_entries.get(entry.key)
+            if self._files.moves_baseline and old and check.to_judge:
+                old_build = self._baseline.images.get(old.image or "")
+                new_build = self.received.builds.get(entry.image or "")
+                entry = ratchet.moved(old, check.to_judge, entry, is_same_image(old_build, new_build))
+            entries[entry.key] = entry
         return entries
 
+    def _entries_to_keep(self, earlier: Record, fresh: dict[Key, Entry]) -> dict[Key, Entry]:
+        """Return the earlier entries that did not run, but whose check may well still exist."""
+        targets_run = {key.target for key in fresh}
+        tests_run = {key.test for key in fresh}
 
-def _by_key(record: Record | None) -> dict[Key, Entry]:
-    return {entry.key: entry for entry in record.entries} if record else {}
+        def may_exist(key: Key) -> bool:
+            if key.target not in targets_run:
+                return True
+            was_passed_over = key.test in self.skipped_tests or key in self.left_out or key in self.filtered
+            return was_passed_over and key.test not in tests_run
+
+        return {key: entry for key, entry in earlier.by_key().items() if key not in fresh and may_exist(key)}
+
+
+def _as_findings(problems: list[str]) -> list[Finding]:
+    return [Finding(None, Severity.WORSE, problem) for problem in problems]
+
+
+def _empty_baseline() -> Record:
+    return Record(VERSION, "baseline", {}, [])
 
 
 def _has_contents(path: Path | None) -> bool:

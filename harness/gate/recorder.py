@@ -1,22 +1,22 @@
-"""The gate's `Listener`: it hears all that tests do with firmware, and sorts that into measurements."""
+"""The gate's `Listener`: it hears all that tests do with firmware, and sorts that into entries."""
 
 import contextlib
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from harness.errors import CheckFailed
 from harness.firmware.files import read_firmware
-from harness.gate.details import Details
+from harness.gate.details import Details, FailureDetails, Title
 from harness.gate.facts import build_of, image_of
 from harness.gate.history import Histories
-from harness.gate.plain import PlainUse
-from harness.gate.record import Build, Entry, Key
-from harness.gate.watch import Brief, Measurement, Watch
+from harness.gate.plain import PlainCalls, PlainReads, PlainUse
+from harness.gate.record import Build, Key
+from harness.gate.watch import Brief, CheckEntries, Watch
 from harness.target.device import Device
 from harness.target.listening import Action, Batch, Check, Scores, TargetUse
 from harness.target.model import Model
@@ -25,11 +25,25 @@ from harness.target.target import Target
 
 
 class Parcel(Struct):
-    """What one test measured, with the images that no earlier parcel has described."""
+    """What has been measured, in a form that a pytest-xdist worker can send. Each image travels in only one parcel."""
 
-    measurements: list[Measurement] = []
-    builds: dict[str, Build] = {}
-    elves: dict[str, bytes] = {}  # of the images that a later search may have to be compared with
+    checks: list[CheckEntries] = []
+    builds: dict[str, Build] = {}  # by SHA-256
+    elves: dict[str, bytes] = {}  # the files of the images that a later search may have to be compared with
+
+    def extend(self, other: "Parcel") -> None:
+        self.checks += other.checks
+        self.builds |= other.builds
+        self.elves |= other.elves
+
+
+class _Use(NamedTuple):
+    """What tells one plain use from another in a test. Targets that hold the same image share an entry."""
+
+    action: Action
+    function: str
+    image: str
+    target: str
 
 
 @dataclass
@@ -38,18 +52,28 @@ class _Scope:
 
     test: str
     target: str
-    names: Counter[tuple[str, str]] = field(default_factory=Counter)
+    uses_of_name: Counter[tuple[str, str]] = field(default_factory=Counter)
     runs: dict[tuple[Model, bool], Watch] = field(default_factory=dict)  # by model, and whether as a stream
-    plain: dict[tuple[str, str, str, str], tuple[PlainUse, Details | None]] = field(default_factory=dict)
+    plain: dict[_Use, tuple[PlainUse, Details | None]] = field(default_factory=dict)
 
     def next_key(self, model: str, check: str) -> Key:
-        self.names[model, check] += 1
-        number = self.names[model, check]
+        """Return a key for a new entry. The second and later ones of the same name are numbered."""
+        self.uses_of_name[model, check] += 1
+        number = self.uses_of_name[model, check]
         return Key(self.test, self.target, model, check if number == 1 else f"{check} #{number}")
+
+    def take_plain(self) -> list[CheckEntries]:
+        """End the plain calls and reads so far, and return their entries."""
+        taken = []
+        for use, details in self.plain.values():
+            entry = use.entry()
+            taken.append(CheckEntries(entry, to_save=entry, to_judge=entry, details=details))
+        self.plain.clear()
+        return taken
 
 
 class Recorder:
-    """One serves a whole run, since targets and models may outlive a test."""
+    """Measures what each test does. One recorder serves a whole run, since targets and models may outlive a test."""
 
     def __init__(self, brief: Brief) -> None:
         self._brief = brief
@@ -57,10 +81,10 @@ class Recorder:
         self._test: _Scope | None = None
         self._fixture: _Scope | None = None
         self._depth = 0  # above 0 inside a step, a check, or the gate's own runs, where nothing is recorded by itself
-        self._seen_images: set[str] = set()
-        self._seen_elves: set[str] = set()
+        self._sent_builds: set[str] = set()
+        self._sent_elves: set[str] = set()
         self._parcel = Parcel()
-        self._failures: list[tuple[CheckFailed, Measurement]] = []
+        self._failures: list[tuple[CheckFailed, FailureDetails]] = []
 
     def begin_test(self, test: str, target: str) -> None:
         self._test = _Scope(test, target)
@@ -69,23 +93,21 @@ class Recorder:
         self._test = None
 
     def conclude(self) -> None:
-        """Measure the test's own runs and calls so far."""
-        if (scope := self._test) is None:
-            return
-        self._parcel.measurements += self._take_plain(scope)
-        with self._nested():
-            while scope.runs:
-                scope.runs.pop(next(iter(scope.runs))).ended(None, False, None)
+        """Make the entries of the test's own runs and calls so far."""
+        if self._test:
+            self._parcel.checks += self._test.take_plain()
+            self._end_runs(self._test, list(self._test.runs))
 
     def stopped_by(self, error: BaseException) -> None:
-        """The test has failed or skipped. Its own runs and calls are incomplete, and so are not measured."""
+        """Note that the test has failed or skipped. Its own runs and calls are incomplete, and so are not measured."""
         self._test = None
-        for failure, found in self._failures:
-            if failure is error and found.details and found.details.failure:
-                found.details.failure.caught = False
+        for failure, details in self._failures:
+            if failure is error:
+                details.caught = False
 
     def take_parcel(self) -> Parcel:
-        if not self._parcel.measurements:  # an image is sent only once, so it waits for the next measurement
+        """Return what has been measured since this was last called."""
+        if not self._parcel.checks:  # an empty parcel is not sent, so any images wait for the next entry
             return Parcel()
         parcel = self._parcel
         self._parcel = Parcel()
@@ -93,99 +115,107 @@ class Recorder:
         return parcel
 
     @contextlib.contextmanager
-    def shared_fixture(self) -> Iterator[list[Measurement]]:
-        """Gathers plain calls apart from the test's, as it is chance which test sets a shared fixture up."""
+    def shared_fixture(self) -> Iterator[list[CheckEntries]]:
+        """Gather a fixture's plain calls apart from the test's, as it is chance which test sets a shared fixture up.
+
+        The list that this gives is filled at the end of the block. Pass it to `adopt` for each test of the fixture.
+        """
         outer = self._fixture
         self._fixture = scope = _Scope("", "")
-        found: list[Measurement] = []
+        calls: list[CheckEntries] = []
         try:
-            yield found
+            yield calls
         finally:
             self._fixture = outer
-            found += self._take_plain(scope)
+            calls += scope.take_plain()
 
-    def adopt(self, fixture: str, measurements: list[Measurement]) -> None:
+    def adopt(self, fixture: str, calls: list[CheckEntries]) -> None:
         """Count the plain calls of a shared fixture as the test's."""
         assert self._test is not None
-        for found in measurements:
-            check = f"{found.entry.check} in fixture {fixture}"
-            entry = replace(found.entry, test=self._test.test, target=self._test.target, check=check)
-            self._parcel.measurements.append(Measurement(entry, entry, entry))
+        for each in calls:
+            check = f"{each.as_run.check} in fixture {fixture}"
+            entry = replace(each.as_run, test=self._test.test, target=self._test.target, check=check)
+            self._parcel.checks.append(CheckEntries(entry, to_save=entry, to_judge=entry))
+
+    # The next four methods are those of `Listener`.
 
     def step(self, target: Target, step: TargetUse) -> Any:
         is_nested = self._depth > 0
-        self._depth += 1
+        self._depth += 1  # not through `_nested`, which would slow every call
         try:
+            # Histories are of use only with a baseline, whose image they are repeated on.
             result = self._histories.take(target, step, is_nested) if self._brief.entries else step.take(target)
-            if not is_nested and (scope := self._fixture or self._test):
-                if step.action is Action.CALL:
-                    self._plain_use(scope, target, step.arguments[0], "call").called(step, result)
-                elif step.action is Action.READ:
-                    self._plain_use(scope, target, "memory", "read").read(target, step, result)
+            scope = self._fixture or self._test
+            if scope and not is_nested and step.action in (Action.CALL, Action.READ):
+                self._plain_use(scope, target, step).add(target, step, result)
             return result
         finally:
             self._depth -= 1
 
     def ran(self, model: Model, batch: Batch, results: Results, stream: bool) -> None:
-        if self._depth or (scope := self._test) is None:
+        if self._depth or not self._test:
             return
-        if (model, stream) not in scope.runs:
-            key = scope.next_key(model.name, "stream" if stream else "run")
-            scope.runs[model, stream] = self._watch(key, model, None, stream)
-        scope.runs[model, stream].counted(batch, results, Scores())
+        runs = self._test.runs
+        if (model, stream) not in runs:
+            key = self._test.next_key(model.name, "stream" if stream else "run")
+            runs[model, stream] = self._watch(key, model, None, stream)
+        runs[model, stream].counted(batch, results, Scores())
 
     @contextlib.contextmanager
     def checking(self, check: Check) -> Iterator[Watch | None]:
         watch = None
         if self._test and not self._depth:  # a check inside a check, as in a reference, is part of that
-            key = self._test.next_key(check.model.name, check.name + " as a stream" * check.stream)
+            key = self._test.next_key(check.model.name, f"{check.name} as a stream" if check.stream else check.name)
             watch = self._watch(key, check.model, check, check.stream)
         with self._nested():
             yield watch
 
     def closing(self, target: Target) -> None:
-        runs = self._test.runs if self._test else {}
-        with self._nested():
-            for model, stream in [pair for pair in runs if pair[0].target is target]:
-                runs.pop((model, stream)).ended(None, False, None)
+        if self._test:
+            self._end_runs(self._test, [(model, stream) for model, stream in self._test.runs if model.target is target])
         self._histories.forget(target)
 
+    def _end_runs(self, scope: _Scope, runs: list[tuple[Model, bool]]) -> None:
+        with self._nested():
+            for run in runs:
+                scope.runs.pop(run).ended()
+
     def _watch(self, key: Key, model: Model, check: Check | None, stream: bool) -> Watch:
-        def deliver(found: Measurement, failure: CheckFailed | None) -> None:
-            self._parcel.measurements.append(found)
-            self._failures += [(failure, found)] if failure else []
-            if found.own:
-                self._keep_elf(model.target, found.own)
+        def deliver(entries: CheckEntries, failure: CheckFailed | None) -> None:
+            self._parcel.checks.append(entries)
+            if failure and entries.details and entries.details.failure:
+                self._failures.append((failure, entries.details.failure))
+            if self._brief.saving and entries.to_save and entries.to_save.seed is not None:
+                self._keep_elf(model.target)
 
         self._keep_build(model.target)
         return Watch(key, model, check, stream, self._brief, self._histories, deliver)
 
-    def _plain_use(self, scope: _Scope, target: Target, name: str, check: str) -> PlainUse:
-        """Targets that hold the same image share an entry."""
-        which = name, check, target.image.sha256, target.name
-        if which not in scope.plain:
+    def _plain_use(self, scope: _Scope, target: Target, step: TargetUse) -> PlainUse:
+        """Return what gathers the calls of this step's function, or the reads of its target."""
+        is_call = step.action is Action.CALL
+        name = step.arguments[0] if is_call else "memory"
+        use = _Use(step.action, name, target.image.sha256, target.name)
+        if use not in scope.plain:
             self._keep_build(target)
-            is_shown = self._brief.reporting and check == "call"
-            details = Details((name, target.firmware, target.name)) if is_shown else None
-            scope.plain[which] = PlainUse(scope.next_key(name, check), target), details
-        return scope.plain[which][0]
-
-    @staticmethod
-    def _take_plain(scope: _Scope) -> list[Measurement]:
-        entries = [(use.entry(), details) for use, details in scope.plain.values()]
-        scope.plain.clear()
-        return [Measurement(entry, entry, entry, details) for entry, details in entries]
+            if is_call:
+                details = Details(Title.of(name, target)) if self._brief.reporting else None
+                scope.plain[use] = PlainCalls(scope.next_key(name, "call"), target), details
+            else:
+                scope.plain[use] = PlainReads(scope.next_key(name, "read"), target), None
+        return scope.plain[use][0]
 
     def _keep_build(self, device: Device) -> None:
-        if (image := image_of(device)) and image.sha256 not in self._seen_images:
-            self._seen_images.add(image.sha256)
+        image = image_of(device)
+        if image and image.sha256 not in self._sent_builds:
+            self._sent_builds.add(image.sha256)
             self._parcel.builds[image.sha256] = build_of(image)
 
-    def _keep_elf(self, device: Device, entry: Entry) -> None:
+    def _keep_elf(self, device: Device) -> None:
         image = image_of(device)
-        if image and self._brief.saving and entry.seed is not None and image.sha256 not in self._seen_elves:
-            self._seen_elves.add(image.sha256)
-            if image.path.exists():  # read now, as a later test may build another image in its place
+        if image and image.sha256 not in self._sent_elves:
+            self._sent_elves.add(image.sha256)
+            if image.path.exists():  # read at once, as a later test may build another image in its place
                 self._parcel.elves[image.sha256] = read_firmware(image.path)[1]
 
     @contextlib.contextmanager

@@ -1,62 +1,119 @@
-"""A judgement as text for a terminal, or as Markdown."""
+"""A judgement as rows of text, which are laid out here for a terminal and as Markdown, and in `report` as HTML."""
 
 import re
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from harness.gate.comparing import Severity
+from harness.gate.findings import Severity
 from harness.gate.judgement import Judgement
 from harness.gate.table import aligned
 from harness.text import as_text
 
-TableRows = list[tuple[str, ...]]
+_VERDICT_WIDTH = max(len(severity.value) for severity in Severity)
+_NUMBER_COLUMNS = ("baseline", "now", "change", "limit")
 
 
-def tables(judgement: Judgement) -> list[TableRows]:
-    """The findings, worst first, and the functions that changed most. Each starts with its headings."""
-    alike: dict[tuple[bool, tuple[str, ...]], list[str]] = {}  # an image's size is found by every check of it
+class FindingRow(NamedTuple):
+    """A finding as text. The names of the fields are the headings, and the last four may be empty."""
+
+    verdict: str  # the value of a `Severity`
+    check: str
+    what: str
+    baseline: str
+    now: str
+    change: str
+    limit: str
+
+
+class FunctionRow(NamedTuple):
+    """A function's change as text. The names of the fields are the headings."""
+
+    function: str
+    unit: str
+    baseline: str
+    now: str
+    change: str
+
+
+def finding_rows(judgement: Judgement) -> list[FindingRow]:
+    """Return the findings, worst first. A change in an image's size, which every check of it finds, is one row."""
+    rows = []
+    checks_by_size: dict[FindingRow, list[str]] = {}
     for finding in judgement.findings:
-        row = (finding.status.value, finding.what, *finding.figures, finding.limit)
-        alike.setdefault((finding.of_image, row), []).append(str(finding.key or "the run"))
-    findings: TableRows = [("verdict", "check", "what", "baseline", "now", "change", "limit")]
-    for (of_image, (status, *rest)), keys in alike.items():
-        shared = of_image and len(keys) > 1
-        findings += [(status, key, *rest) for key in ([f"{keys[0]}, and {len(keys) - 1} more"] if shared else keys)]
-    order = [status.value for status in Severity]
-    findings[1:] = sorted(findings[1:], key=lambda row: (order.index(row[0]), row[1]))
-    functions: TableRows = [("function", "unit", "baseline", "now", "change")]
-    functions += [
-        (c.name, c.unit, f"{c.before:,}", f"{c.after:,}", f"{c.after - c.before:+,}") for c in judgement.functions
+        check = str(finding.key or "the run")
+        row = FindingRow(finding.severity.value, check, finding.what, *finding.figures, finding.limit)
+        if finding.of_image:
+            checks_by_size.setdefault(row._replace(check=""), []).append(check)
+        else:
+            rows.append(row)
+    for row, (first, *others) in checks_by_size.items():
+        rows.append(row._replace(check=f"{first}, and {len(others)} more" if others else first))
+    order = [severity.value for severity in Severity]
+    return sorted(rows, key=lambda row: (order.index(row.verdict), row.check))
+
+
+def by_check(rows: Sequence[FindingRow]) -> dict[str, list[FindingRow]]:
+    """Group rows under their check's name, in the order of each check's first row."""
+    groups: dict[str, list[FindingRow]] = {}
+    for row in rows:
+        groups.setdefault(row.check, []).append(row)
+    return groups
+
+
+def function_rows(judgement: Judgement) -> list[FunctionRow]:
+    """Return a row for each of the functions that changed most."""
+    return [
+        FunctionRow(name, unit, f"{before:,}", f"{after:,}", f"{after - before:+,}")
+        for name, unit, before, after in judgement.functions
     ]
-    return [table for table in (findings, functions) if len(table) > 1]
 
 
 def as_table(judgement: Judgement) -> list[str]:
-    lines = [judgement.headline]
-    for rows in tables(judgement):
-        if rows[0][0] == "function":
-            lines += ["", *aligned(rows, 2)]
-            continue
-        # A check's name and a reason are both long, so each gets a line of its own.
-        figures = iter(aligned([(f"{status:<7}", *rest) for status, _, *rest in rows[1:] if rest[1]], 2))
-        by_check: dict[str, list[str]] = {}
-        for status, check, what, before, *_ in rows[1:]:
-            by_check.setdefault(check, []).append(next(figures) if before else f"{status:<7}  {what}")
-        lines += ["", "Figures are the baseline's, this run's, the change and its limit."] * any(r[3] for r in rows[1:])
-        lines += [line for check, found in by_check.items() for line in (check, *(f"  {text}" for text in found))]
+    """Return the lines for a terminal."""
+    lines = [str(judgement.headline), *_finding_lines(finding_rows(judgement))]
+    if functions := function_rows(judgement):
+        lines += ["", *aligned([FunctionRow._fields, *functions], text_columns=2)]
     return [as_text(line.encode(errors="replace")) for line in lines]
 
 
 def as_markdown(judgement: Judgement) -> list[str]:
-    lines = [f"### {judgement.headline}"]
-    for headings, *rows in tables(judgement):
-        rule = ["---:" if heading in ("baseline", "now", "change", "limit") else "---" for heading in headings]
-        lines += ["", *(f"| {' | '.join(row)} |" for row in (headings, rule, *([*map(_inert, row)] for row in rows)))]
+    """Return the lines of a comment for a pull request."""
+    return [
+        f"### {judgement.headline}",
+        *_markdown_table(FindingRow._fields, finding_rows(judgement)),
+        *_markdown_table(FunctionRow._fields, function_rows(judgement)),
+    ]
+
+
+def _finding_lines(rows: list[FindingRow]) -> list[str]:
+    """Lay out findings below their check's name. Both a name and a reason are long, so each gets a line of its own."""
+    with_figures = [row for row in rows if row.baseline]
+    cells = [
+        (row.verdict.ljust(_VERDICT_WIDTH), row.what, row.baseline, row.now, row.change, row.limit)
+        for row in with_figures
+    ]
+    in_columns = dict(zip(with_figures, aligned(cells, text_columns=2), strict=True))
+    lines = ["", "Figures are the baseline's, this run's, the change and its limit."] if with_figures else []
+    for check, group in by_check(rows).items():
+        lines.append(check)
+        for row in group:
+            lines.append("  " + in_columns.get(row, f"{row.verdict.ljust(_VERDICT_WIDTH)}  {row.what}"))
     return lines
 
 
+def _markdown_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
+    if not rows:
+        return []
+    rule = ["---:" if heading in _NUMBER_COLUMNS else "---" for heading in headings]
+    body = [[_inert(cell) for cell in row] for row in rows]
+    return ["", *(f"| {' | '.join(cells)} |" for cells in (headings, rule, *body))]
+
+
 def _inert(text: str) -> str:
-    """Names go into code spans, where neither markup, links nor mentions act."""
+    """Put any text but plain words and numbers into a code span, where neither markup, links nor mentions act."""
     text = " ".join(as_text(text.encode(errors="replace")).split())
     if re.fullmatch(r"[A-Za-z\d ,%+-]*|[\d,.%+e-]+", text):
         return text
-    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    longest_run = max(map(len, re.findall("`+", text)), default=0)
+    fence = "`" * (longest_run + 1)
     return f"{fence} {text} {fence}".replace("|", "\\|")

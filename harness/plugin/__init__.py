@@ -1,4 +1,9 @@
-"""The pytest plugin. pytest finds its hooks and fixtures here. Nothing heavy is imported until a test needs it."""
+"""The pytest plugin. pytest finds its hooks and fixtures here. Nothing heavy is imported until a test needs it.
+
+Every run has the `options`, the `fixtures` that give a test its targets, and the `hooks` that set up and close the run.
+They share what is in `state`. `gate` and `debugging` are plugins of their own, which are loaded only if an option asks
+for them. `internals` holds every use of a private name of pytest or Hypothesis.
+"""
 
 from harness.plugin.fixtures import (
     board,

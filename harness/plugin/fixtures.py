@@ -10,9 +10,9 @@ import pytest
 import harness
 from harness.errors import HarnessError
 from harness.firmware.boards import Platform, platform_named
-from harness.plugin.given import adapt_given, without_deadline
+from harness.plugin import given
 from harness.plugin.options import setting
-from harness.plugin.state import NEEDS, OUTPUT, RUN
+from harness.plugin.state import NEEDS, OUTPUT, RUN, is_worker
 from harness.target.capability import Capability
 
 if TYPE_CHECKING:
@@ -20,12 +20,16 @@ if TYPE_CHECKING:
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    """Run each test that uses a target once for every --mcu-target, unless the test chooses its own boards."""
     platforms = metafunc.config.stash[RUN].platforms
-    marks = metafunc.definition.iter_markers("parametrize")
-    names = [mark.args[0] if mark.args else mark.kwargs["argnames"] for mark in marks]
-    chosen = any("board" in (n.replace(",", " ").split() if isinstance(n, str) else n) for n in names)
-    if platforms and "board" in metafunc.fixturenames and not chosen:
+    if platforms and "board" in metafunc.fixturenames and "board" not in _parametrized_names(metafunc):
         metafunc.parametrize("board", platforms, indirect=True, ids=str, scope="session")
+
+
+def _parametrized_names(metafunc: pytest.Metafunc) -> Iterator[str]:
+    for mark in metafunc.definition.iter_markers("parametrize"):
+        names = mark.args[0] if mark.args else mark.kwargs["argnames"]
+        yield from names.replace(",", " ").split() if isinstance(names, str) else names
 
 
 @pytest.fixture(scope="session")
@@ -63,17 +67,19 @@ def mcu_count() -> int:
 def mcu_connect(
     request: pytest.FixtureRequest, board: Platform | str, mcu_options: dict[str, Any]
 ) -> Iterator[Callable[[Any], Any]]:
-    """Gives a target for an image, or a list of them for a list. On boards, that closes those given before."""
+    """A function that returns a target for an image, or a list of targets for a list of images.
+
+    On boards, each call may close the targets that earlier calls returned.
+    """
     run = request.config.stash[RUN]
     platform = platform_named(board)
-    needs = {need for mark in request.node.iter_markers("mcu_needs") for need in mark.args or [None]}
-    if unknown := needs - set(NEEDS):
-        raise HarnessError(f"mcu_needs takes one or more of {', '.join(NEEDS)}; got {unknown.pop()!r}")
+    needs = _needs_of(request.node)
     targets: list[Target] = []
 
     def connect(firmware: Any) -> Any:
         several = isinstance(firmware, list | tuple)
-        if not (images := firmware if several else [firmware]):
+        images = firmware if several else [firmware]
+        if not images:
             raise HarnessError("mcu_connect got an empty list; pass at least one image")
         group = run.connections.targets(images, platform, mcu_options)  # first, so that an absent board fails
         targets.extend(target for target in group if target not in targets)
@@ -83,19 +89,29 @@ def mcu_connect(
         return group if several else group[0]
 
     request.node.stash[OUTPUT] = lambda: _output_of(targets)
-    with pytest.MonkeyPatch.context() as patch, without_deadline():
+    with pytest.MonkeyPatch.context() as patch, given.without_deadline():
         if hasattr(request.function, "hypothesis"):
-            adapt_given(getattr(request.function, "__func__", request.function), targets, patch)
+            function = getattr(request.function, "__func__", request.function)  # a method's attributes are read-only
+            given.adapt(function, targets, patch)
         yield connect
     for target in targets:
         request.node.user_properties += run.table.collect(target)
         if setting(request.config, "mcu_coverage") and Capability.PROFILES in target.has and not target.closed:
-            run.table.cover(target)
-    if hasattr(request.config, "workerinput") and platform.kind.is_attached:
+            run.table.collect_coverage(target)
+    if is_worker(request.config) and platform.kind.is_attached:
         run.connections.close(boards_only=True)  # other workers may be waiting for them
 
 
+def _needs_of(item: pytest.Item) -> set[Any]:
+    """Return the capabilities that a test's mcu_needs marks name."""
+    needs = {need for mark in item.iter_markers("mcu_needs") for need in mark.args or [None]}
+    if unknown := needs - set(NEEDS):
+        raise HarnessError(f"mcu_needs takes one or more of {', '.join(NEEDS)}; got {unknown.pop()!r}")
+    return needs
+
+
 def _output_of(targets: list["Target"]) -> str:
+    """Return what the targets have printed. If there are several, each line starts with its target's number."""
     texts = [target.take_output() for target in targets]
     if len(texts) == 1:
         return texts[0]
@@ -105,7 +121,10 @@ def _output_of(targets: list["Target"]) -> str:
 @pytest.fixture
 def mcu(request: pytest.FixtureRequest, firmware: Path, mcu_connect: Callable[[Path], "Target"]) -> "Target":
     """A target that holds the firmware, reset before every test and every Hypothesis example."""
-    return request.getfixturevalue("mcus")[0] if "mcus" in request.fixturenames else mcu_connect(firmware)
+    if "mcus" in request.fixturenames:
+        first: Target = request.getfixturevalue("mcus")[0]
+        return first
+    return mcu_connect(firmware)
 
 
 @pytest.fixture

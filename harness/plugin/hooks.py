@@ -13,40 +13,56 @@ from harness.checks.saved import SavedFailures
 from harness.errors import CheckFailed, HarnessError
 from harness.plugin.names import name_on_any_target
 from harness.plugin.options import firmware_files, folder_of, gate_files, number_of, path_of, platforms_of
-from harness.plugin.state import NEEDS, OUTPUT, RUN, PytestRun
+from harness.plugin.state import NEEDS, OUTPUT, RUN, PytestRun, is_worker
 
 
 def pytest_configure(config: pytest.Config) -> None:
     try:
-        platforms = platforms_of(config)
-        bench = path_of(config, "mcu_bench") or folder_of(config, "mcu_bench") / "bench.toml"
-        images = firmware_files(config, platforms)
-        typed = config.getoption("mcu_firmware") and not config.getoption("collectonly")
-        untested = set(map(os.path.realpath, images.values() if typed else ()))
-        config.stash[RUN] = PytestRun(platforms, images, bench, untested)
-        seed = number_of(config, "mcu_seed", int, 0)
-        effort = number_of(config, "mcu_effort", float, 0.001)
-        if files := gate_files(config):
-            from harness.plugin.gate import Gate  # which imports NumPy
-
-            config.pluginmanager.register(Gate(config, files))
-        if config.getoption("mcu_gdb") or config.getoption("mcu_gdb_port"):
-            from harness.plugin.debugging import Debugging
-
-            config.pluginmanager.register(Debugging(config))
+        config.stash[RUN] = _new_run(config)
+        seed = number_of(config, "mcu_seed", int, least=0)
+        effort = number_of(config, "mcu_effort", float, least=0.001)
+        _register_optional_plugins(config)
     except HarnessError as error:
         raise pytest.UsageError(str(error)) from None
-
     config.addinivalue_line("markers", f"mcu_needs(*what): skip on a target that lacks any of {', '.join(NEEDS)}")
     config.addinivalue_line("markers", "mcu_limits(**limits): how much worse than the baseline this test may be")
+    _set_context(config, seed, effort or 1)
+
+
+def _new_run(config: pytest.Config) -> PytestRun:
+    platforms = platforms_of(config)
+    bench = path_of(config, "mcu_bench") or folder_of(config, "mcu_bench") / "bench.toml"
+    images = firmware_files(config, platforms)
+    untested = set()
+    if config.getoption("mcu_firmware") and not config.getoption("collectonly"):
+        untested = {os.path.realpath(image) for image in images.values()}
+    return PytestRun(platforms, images, bench, untested)
+
+
+def _register_optional_plugins(config: pytest.Config) -> None:
+    """Load the gate and the debugger if an option asks for them. Both import NumPy, so other runs do without."""
+    if files := gate_files(config):
+        from harness.plugin.gate import GatePlugin
+
+        config.pluginmanager.register(GatePlugin(config, files))
+    if config.getoption("mcu_gdb") or config.getoption("mcu_gdb_port"):
+        from harness.plugin.debugging import DebuggingPlugin
+
+        config.pluginmanager.register(DebuggingPlugin(config))
+
+
+def _set_context(config: pytest.Config, seed: int | None, effort: float) -> None:
+    """Tell the checks this run's seed and effort, and where to draw their progress bars, until the run ends."""
     patch = pytest.MonkeyPatch()
     config.add_cleanup(patch.undo)
-    worker = getattr(config, "workerinput", {})
-    seed = random.SystemRandom().randrange(10**9) if seed is None else seed
-    patch.setattr(context, "seed", worker.get("mcu_seed", seed))
+    if hasattr(config, "workerinput"):
+        seed = config.workerinput["mcu_seed"]  # one seed must repeat the searches of all workers
+    elif seed is None:
+        seed = random.SystemRandom().randrange(10**9)
+    patch.setattr(context, "seed", seed)
     patch.setattr(context, "seed_used", False)
-    patch.setattr(context, "effort", effort or 1)
-    if not worker and sys.__stderr__:
+    patch.setattr(context, "effort", effort)
+    if not is_worker(config) and sys.__stderr__:
         # Standard error is not captured at this moment, so a copy of it lets a progress bar through later.
         terminal = os.fdopen(os.dup(2), "w")
         config.add_cleanup(terminal.close)
@@ -55,7 +71,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_makereport(call: pytest.CallInfo[None]) -> None:
-    """Our errors speak for themselves, so their tracebacks show only the user's code, but for --full-trace."""
+    """Hide this package's frames in the traceback of its own errors, which say all that is needed."""
     if call.excinfo and call.excinfo.errisinstance((HarnessError, CheckFailed)):
         for entry in call.excinfo.traceback:
             if entry.frame.f_globals.get("__name__", "").startswith("harness."):
@@ -67,13 +83,14 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
     """Replay saved failures in the test's checks, and save one that fails the test. A caught one was expected."""
     outer = context.saved
     context.searches = 0
-    context.saved = saved = SavedFailures(item.path, name_on_any_target(item))
+    saved = SavedFailures(item.path, name_on_any_target(item))
+    context.saved = saved
     try:
         return (yield)
     except CheckFailed as failure:
         if failure.saved_as and not item.get_closest_marker("xfail"):
             try:
-                saved.add(failure.saved_as, [array.tolist() for array in failure.case], str(failure).splitlines()[0])
+                saved.add(failure.saved_as, [array.tolist() for array in failure.case], failure.headline)
                 failure.add_note(f"  saved:       in {saved.path.name}; commit that, and every run tries it first")
             except (OSError, HarnessError) as error:
                 failure.add_note(f"  not saved:   {error}")
@@ -85,18 +102,23 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
 
 
 def pytest_sessionfinish(session: pytest.Session) -> None:
+    """Close the targets. Then a worker sends what it has gathered, and any other process ends the run with it."""
     run = session.config.stash[RUN]
-    if run.has_made("connections"):
+    if run.has_connections:
         run.connections.close()
     if hasattr(session.config, "workeroutput"):
-        dumped = run.table.dump() if run.has_made("table") else None
-        session.config.workeroutput["mcu_harness"] = dumped, context.seed_used, run.untested
+        session.config.workeroutput["mcu_harness"] = {
+            "table": run.table.dump() if run.has_table else None,
+            "seed_used": context.seed_used,
+            "untested": run.untested,
+        }
         return
     for image in sorted(run.untested):
         run.problems.append(f"no test took {image} from --mcu-firmware; does a `firmware` fixture override it?")
-    if (path := path_of(session.config, "mcu_coverage")) and not session.config.getoption("collectonly"):
+    coverage_file = path_of(session.config, "mcu_coverage")
+    if coverage_file and not session.config.getoption("collectonly"):
         try:
-            run.table.write_coverage(path)
+            run.table.write_coverage(coverage_file)
         except HarnessError as error:
             run.problems.append(str(error))
     if run.problems and session.exitstatus == pytest.ExitCode.OK:
@@ -110,17 +132,20 @@ def pytest_configure_node(node: Any) -> None:
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_testnodedown(node: Any) -> None:
+    """Take in what a pytest-xdist worker has gathered. One that crashed has sent nothing."""
+    sent = getattr(node, "workeroutput", {}).get("mcu_harness")
+    if sent is None:
+        return
     run = node.config.stash[RUN]
-    dumped, seed_used, untested = getattr(node, "workeroutput", {}).get("mcu_harness", (None, False, run.untested))
-    context.seed_used |= seed_used
-    run.untested &= untested
-    if dumped:
-        run.table.load(dumped)
+    context.seed_used |= sent["seed_used"]
+    run.untested &= sent["untested"]
+    if sent["table"]:
+        run.table.load(sent["table"])
 
 
 def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:
     run = config.stash[RUN]
-    lines = run.table.lines() if run.has_made("table") else []
+    lines = run.table.lines() if run.has_table else []
     lines += [f"FAILED: {problem}" for problem in run.problems]
     if context.seed_used:
         lines.append(f"Repeat these searches with --mcu-seed={context.seed}.")

@@ -1,29 +1,43 @@
 """Tell the tests that the command line left out from those that are missing for any other reason.
 
-Only the first kind makes a run partial. A filter in a configuration file could hide a check for good.
+Only the first kind makes a run partial, since a filter in a configuration file could hide a check for good. An option
+is *typed* if it stands on the command line itself, and not in `addopts` or in PYTEST_ADDOPTS.
 """
 
 import fnmatch
 import os
 import re
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pytest
-from _pytest.mark import KeywordMatcher, MarkMatcher  # pytest does not say which filter deselected a test
-from _pytest.mark.expression import Expression
 
 from harness.gate.record import Key
+from harness.plugin import internals
 from harness.plugin.names import name_in_baseline, root, target_name
 from harness.plugin.state import RUN
 
+
+class _Option(NamedTuple):
+    """One of pytest's options that take a value."""
+
+    name: str  # for `Config.getoption`
+    spelling: str  # a pattern for the word on the command line; a short option may end a cluster such as -xk
+
+
 _LAST_FAILED = {"--lf", "--last-failed"}
 _STEPWISE = {"--sw", "--stepwise", "--sw-skip", "--stepwise-skip"}
-_FILTERS = {"keyword": r"-\w*k", "markexpr": r"-\w*m", "deselect": "--deselect"}
+_IGNORES = (_Option("ignore", "--ignore"), _Option("ignore_glob", "--ignore-glob"))
+# The options that deselect tests, each with a function that says whether a value of it lets a test run.
+_FILTERS: dict[_Option, Callable[[pytest.Item, str], bool]] = {
+    _Option("keyword", r"-\w*k"): internals.matches_keywords,
+    _Option("markexpr", r"-\w*m"): internals.matches_marks,
+    _Option("deselect", "--deselect"): lambda item, prefix: not item.nodeid.startswith(prefix),
+}
 
 
-class Selection:
+class SelectionWatcher:
     """A plugin that watches collection. Under pytest-xdist each worker has one, since only workers collect."""
 
     def __init__(self, config: pytest.Config) -> None:
@@ -33,7 +47,7 @@ class Selection:
         self._deselected: dict[str, list[pytest.Item]] = {}
         self._contents: dict[Path, set[str]] = {}  # the functions and classes of each module that was collected
         self._reruns_failed = False  # --lf was typed, and has a test to run again
-        self._resumes = False  # likewise --sw
+        self._resumes = False  # --sw was typed, and has a test to resume at
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, Any, Any]:
@@ -48,96 +62,89 @@ class Selection:
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         self._selected = set(map(name_in_baseline, session.items))
-        if cache := getattr(self._config, "cache", None):
-            running = {item.nodeid for item in session.items}
-            step = cache.get("cache/stepwise", None)
-            step = step.get("last_failed") if isinstance(step, dict) else step
-            failed = cache.get("cache/lastfailed", {})
-            self._reruns_failed = bool(_LAST_FAILED.intersection(self._typed) and running.intersection(failed))
-            self._resumes = bool(_STEPWISE.intersection(self._typed)) and step in running
+        cache = getattr(self._config, "cache", None)
+        running = {item.nodeid for item in session.items}
+        if cache and _LAST_FAILED.intersection(self._typed):
+            failed = internals.last_failed(cache)
+            self._reruns_failed = any(test in failed for test in running)
+        if cache and _STEPWISE.intersection(self._typed):
+            self._resumes = internals.stepwise_start(cache) in running
 
     def left_out(self, keys: Iterable[Key]) -> list[Key]:
-        """Those that what was typed keeps from running."""
+        """Return the keys whose test something typed keeps from running."""
         return [key for key in keys if self._is_left_out(key)]
 
-    def deselected(self, keys: Iterable[Key]) -> list[Key]:
-        """Those whose test still exists, but was filtered out by anything."""
-        return [key for key in keys if key.test in self._deselected]
-
-    @property
-    def is_filtered(self) -> bool:
-        return any(map(self._values, _FILTERS))
+    def filtered(self, keys: Iterable[Key]) -> list[Key]:
+        """Return the keys whose test some filter, typed or not, may have kept from running."""
+        has_filter = any(self._values(option) for option in _FILTERS)
+        return [key for key in keys if has_filter or key.test in self._deselected]
 
     def _is_left_out(self, key: Key) -> bool:
         file, _, name = key.test.partition("::")
         path = Path(os.path.abspath(root(self._config) / file))
         if not path.exists() or (path in self._contents and _outermost(name) not in self._contents[path]):
-            return False  # it was deleted
+            return False  # the test was deleted
         platforms = self._config.stash[RUN].platforms
         if self._config.getoption("mcu_target") and key.target not in map(target_name, platforms):
             return True
         if key.test in self._selected:
             return False
         if key.test in self._deselected:
-            filters = [by for item in self._deselected[key.test] for by in self._filters_against(item)]
-            return any(filters) if filters else self._reruns_failed or self._resumes
+            return self._typed_option_deselects(self._deselected[key.test])
         if self._ignores(path, typed=True) or self._paths_leave_out(path, name):
             return True
-        return self._reruns_failed and not self._ignores(path, typed=False)  # it does not collect what passed
+        return self._reruns_failed and not self._ignores(path, typed=False)  # --lf does not collect what passed
 
-    def _filters_against(self, item: pytest.Item) -> list[bool]:
-        """For each filter that rejects the test, whether it was typed."""
-        rejects = {
-            "keyword": lambda text: not Expression.compile(text).evaluate(KeywordMatcher.from_item(item)),
-            "markexpr": lambda text: not Expression.compile(text).evaluate(_marks_of(item)),
-            "deselect": item.nodeid.startswith,
-        }
-        return [
-            self._is_typed(option, text)
-            for name, option in _FILTERS.items()
-            for text in self._values(name)
-            if rejects[name](text)
+    def _typed_option_deselects(self, items: list[pytest.Item]) -> bool:
+        """Say whether a typed filter rejects a deselected test, or if no filter does, whether --lf or --sw did."""
+        rejecting = [
+            (option, value)
+            for option, lets_run in _FILTERS.items()
+            for value in self._values(option)
+            if not all(lets_run(item, value) for item in items)
         ]
+        if rejecting:
+            return any(self._is_typed(option, value) for option, value in rejecting)
+        return self._reruns_failed or self._resumes
 
     def _ignores(self, path: Path, typed: bool) -> bool:
+        """Say whether a file is ignored by an option that was typed, or else by one that was not."""
         here = self._config.invocation_params.dir
-        return any(
-            fnmatch.fnmatch(str(place), os.path.abspath(here / text))
-            for name, option in (("ignore", "--ignore"), ("ignore_glob", "--ignore-glob"))
-            for text in self._values(name)
-            if self._is_typed(option, text) == typed
-            for place in (path, *path.parents)
-        )
+        patterns = [
+            os.path.abspath(here / value)
+            for option in _IGNORES
+            for value in self._values(option)
+            if self._is_typed(option, value) == typed
+        ]
+        return any(fnmatch.fnmatch(str(place), pattern) for pattern in patterns for place in (path, *path.parents))
 
     def _paths_leave_out(self, path: Path, name: str) -> bool:
-        """Whether paths were typed, and neither they nor those of the ini file take this test in."""
+        """Say whether paths were typed, and neither they nor those of the ini file take this test in."""
         config = self._config
         if config.args_source is not pytest.Config.ArgsSource.ARGS or not set(config.args) & set(self._typed):
             return False
         for argument in config.args:
             file, _, wanted = argument.partition("::")
-            within = Path(os.path.abspath(config.invocation_params.dir / file)) in (path, *path.parents)
-            if within and (not wanted or name == wanted or name.startswith((f"{wanted}::", f"{wanted}["))):
+            is_within = Path(os.path.abspath(config.invocation_params.dir / file)) in (path, *path.parents)
+            if is_within and (not wanted or name == wanted or name.startswith((f"{wanted}::", f"{wanted}["))):
                 return False
         return True
 
-    def _values(self, name: str) -> list[str]:
-        value = self._config.getoption(name) or []
-        return [text for text in ([value] if isinstance(value, str) else value) if text.strip()]
+    def _values(self, option: _Option) -> list[str]:
+        """Return the values that an option has, wherever they come from."""
+        value = self._config.getoption(option.name) or []
+        values = [value] if isinstance(value, str) else value
+        return [text for text in values if text.strip()]
 
-    def _is_typed(self, option: str, text: str) -> bool:
-        """Whether the command line gives this value to the option that the pattern `option` matches."""
-        joined = re.compile(f"{option}=?{re.escape(text)}")
+    def _is_typed(self, option: _Option, value: str) -> bool:
+        """Say whether the command line gives this value to the option, in one word or in two."""
+        one_word = re.compile(f"{option.spelling}=?{re.escape(value)}")
         return any(
-            joined.fullmatch(argument) or (argument == text and re.fullmatch(option, earlier))
-            for earlier, argument in zip(["", *self._typed], self._typed, strict=False)
+            one_word.fullmatch(word) or (word == value and re.fullmatch(option.spelling, word_before))
+            for word_before, word in zip(["", *self._typed], self._typed, strict=False)
         )
 
 
-def _marks_of(item: pytest.Item) -> Any:
-    matcher: Any = MarkMatcher  # whose constructor differs from one release of pytest to another
-    return matcher.from_item(item) if hasattr(matcher, "from_item") else matcher.from_markers(item.iter_markers())
-
-
 def _outermost(name: str) -> str:
+    """Return the name of the function or class that a test's name starts with."""
     return re.split(r"::|\[", name)[0]

@@ -9,11 +9,9 @@ import shutil
 from pathlib import Path
 
 import pytest
+from in_process import PytestProject
 
-# pytester unloads what a run imports, and compiled modules cannot be loaded twice.
-import harness.checks.drawn
-import harness.emulator.emulator
-import harness.plugin.gate
+import harness
 from harness import timing
 from harness.gate import storage
 
@@ -22,15 +20,16 @@ SEEDED = {"search", "stream", "strategy"}
 
 
 @pytest.fixture
-def gate(pytester, monkeypatch):
+def gate(tmp_path, monkeypatch, capsys):
+    project = PytestProject(tmp_path, monkeypatch, capsys)
     monkeypatch.setattr(timing, "version_of", lambda core: 3)
     shutil.copy(FOLDER / "baseline.json", "baseline.json")
     shutil.copy(FOLDER / "checks.txt", "test_fw.py")
 
     def run(*options, **defines):
-        """Gives what is worse, by test."""
+        """Gate a build with these macros, and return what is worse, by test."""
         elf = harness.build(FOLDER / "firmware.S", "cortex-m0plus", flags=[f"-D{k}={v}" for k, v in defines.items()])
-        result = pytester.runpytest(f"--mcu-firmware={elf}", "--mcu-baseline=baseline.json", *options)
+        result = project.run(f"--mcu-firmware={elf}", "--mcu-baseline=baseline.json", *options)
         run.text = result.stdout.str().partition("mcu-harness gate")[2].partition("\n===")[0]
         sections = re.findall(r"^test_fw.py::test_(\w+):.*\n((?:  .*\n?)+)", run.text, re.MULTILINE)
         worse = {test: re.findall(r"  worse +(.*?)(?:  |$)", text, re.MULTILINE) for test, text in sections}

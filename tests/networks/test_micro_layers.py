@@ -112,5 +112,5 @@ def test_gate_sees_one_layer_slow_down_and_the_arena_grow(compile_text, tmp_path
     assert not re.search(r"worse.*layer [12]", result.stdout)
     assert re.search(r"worse.*arena.*112.*132", result.stdout)
     report = (tmp_path / "r.html").read_text()
-    assert 'alt="Layers"' in report
-    assert "arena has 132 bytes in use, and had 112" in report
+    assert "<td>layer 0 (FULLY_CONNECTED)</td>" in report
+    assert "<dt>arena</dt><dd>132 bytes <small>was 112" in report

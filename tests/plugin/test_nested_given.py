@@ -1,27 +1,35 @@
-def test_a_nested_given_has_no_deadline_only_while_a_target_is_in_use(pytester, compile_text):
-    pytester.makepyfile(
-        """
-        from hypothesis import given, settings, strategies as st
+"""A @given function that is defined inside a test."""
 
-        settings.register_profile("strict", deadline=200, max_examples=7)
-        settings.load_profile("strict")
+import hypothesis
+from in_process import PytestProject
 
-        def in_force():
-            seen = []
+TESTS = """
+from hypothesis import given, settings, strategies as st
 
-            @given(st.none())
-            def nested(_):
-                seen.append(settings())
+settings.register_profile("strict", deadline=200, max_examples=7)
+settings.load_profile("strict")
 
-            nested()
-            return seen[0]
+def in_force():
+    seen = []
 
-        def test_with_a_target(mcu):
-            assert (in_force().deadline, in_force().max_examples) == (None, 7)
+    @given(st.none())
+    def nested(_):
+        seen.append(settings())
 
-        def test_without():
-            assert in_force().deadline.total_seconds() == 0.2
-        """
-    )
-    elf = compile_text("int one(void) { return 1; }")
-    pytester.runpytest_subprocess(f"--mcu-firmware={elf}").assert_outcomes(passed=2)
+    nested()
+    return seen[0]
+
+def test_with_a_target(mcu):
+    assert (in_force().deadline, in_force().max_examples) == (None, 7)
+
+def test_without():
+    assert in_force().deadline.total_seconds() == 0.2
+"""
+
+
+def test_it_has_no_deadline_only_while_a_target_is_in_use(tmp_path, monkeypatch, capsys, compile_text, request):
+    own_profile = hypothesis.settings.get_current_profile_name()
+    request.addfinalizer(lambda: hypothesis.settings.load_profile(own_profile))
+    project = PytestProject(tmp_path, monkeypatch, capsys)
+    project.write("test_it.py", TESTS)
+    project.run(f"--mcu-firmware={compile_text('int one(void) { return 1; }')}").assert_outcomes(passed=2)

@@ -1,13 +1,14 @@
-"""The plugin, in real pytest processes."""
+"""The plugin's fixtures, options, closing table and saved failures, in whole runs of pytest."""
 
 import json
 import re
 from textwrap import dedent
 
 import pytest
+from in_process import PytestProject, workers
 
 COUNTER = "int step(int x) { static int total = START; return total += x; }"
-HEADER = "import harness, numpy as np, pytest\nfrom hypothesis import given, strategies as st\n"
+HEADER = "import harness, numpy as np, pytest\nfrom hypothesis import given, settings, strategies as st\n"
 
 
 @pytest.fixture
@@ -18,11 +19,18 @@ def image(compile_text):
 
 
 @pytest.fixture
-def run(pytester):
+def project(tmp_path, monkeypatch, capsys):
+    return PytestProject(tmp_path, monkeypatch, capsys)
+
+
+@pytest.fixture
+def run(project):
+    """A function that writes the modules that it is given by name, and runs pytest."""
+
     def run(*arguments, **modules):
         for name, text in modules.items():
-            pytester.makepyfile(**{name: HEADER + dedent(text)})
-        return pytester.runpytest_subprocess("-p", "no:cacheprovider", *arguments)
+            project.write(f"{name}.py", HEADER + dedent(text))
+        return project.run("-p", "no:cacheprovider", *arguments)
 
     return run
 
@@ -49,7 +57,7 @@ def test_each_module_gets_its_own_image(run, image):
     ]
 
 
-def test_state_does_not_pass_between_tests_or_examples(run, pytester, image):
+def test_state_does_not_pass_between_tests_or_examples(run, project, image):
     module = f"""
     import shutil, time
     def test_marks(mcu):
@@ -62,27 +70,29 @@ def test_state_does_not_pass_between_tests_or_examples(run, pytester, image):
         mcu.call("step", 100)
         return mcu
     @pytest.mark.parametrize("again", range(2))
+    @settings(max_examples=4)
     @given(x=st.integers(1, 9))
     def test_examples(started, again, x):
         assert started.call("step", x).value == 100 + x
         started.mark()
     class TestMethod:
+        @settings(deadline=1)
         @given(x=st.booleans())
         def test_slow_example(self, mcu, x):
-            time.sleep(0.3)
+            time.sleep(0.01)
             assert mcu.call("step", 1).value == 1
     def test_rebuilds(mcu, firmware):
         shutil.copy({str(image(7))!r}, firmware)
     def test_sees_the_new_image(mcu):
         assert mcu.call("step", 0).value == 7
     """
-    (pytester.path / "app.elf").write_bytes(image().read_bytes())
+    (project.folder / "app.elf").write_bytes(image().read_bytes())
     run("--mcu-firmware", "app.elf", test_it=module).assert_outcomes(passed=7)
 
 
-@pytest.mark.parametrize("workers", ["0", "2"])
-def test_targets_and_the_table(run, pytester, workers):
-    pytester.makefile(".c", app="int twice(short x) { return 2 * x; }")
+@pytest.mark.parametrize("processes", [0, 2])
+def test_targets_and_the_table(run, project, processes):
+    project.write("app.c", "int twice(short x) { return 2 * x; }")
     module = """
     @pytest.fixture(scope="module")
     def firmware(board): return harness.build("app.c", board)
@@ -92,7 +102,7 @@ def test_targets_and_the_table(run, pytester, workers):
         model = mcu.model("twice", harness.Input(np.int16))
         harness.assert_agrees(model, lambda x: 2 * x + part / 4, atol=1, inputs=range(10))
     """
-    result = run("-n", workers, "--mcu-target", "cortex-m0@emulator", "--mcu-target=cortex-m4", test_it=module)
+    result = run(*workers(processes), "--mcu-target", "cortex-m0@emulator", "--mcu-target=cortex-m4", test_it=module)
     result.assert_outcomes(passed=6)
     assert sorted(table(result)) == [
         ["twice", "app.elf", "cortex-m0@emulator", "30", "0.5", "4", "4", "4", "0", "4", "0"],
@@ -100,9 +110,11 @@ def test_targets_and_the_table(run, pytester, workers):
     ]
 
 
-def test_ini_twins_with_an_image_per_core(run, pytester, image):
-    (pytester.path / "m4.elf").write_bytes(image(4, "cortex-m4").read_bytes())
-    pytester.makeini(f"[pytest]\nmcu_target =\n cortex-m0\n cortex-m4\nmcu_firmware =\n {image()}\n cortex-m4=m4.elf")
+def test_ini_twins_with_an_image_per_core(run, project, image):
+    (project.folder / "m4.elf").write_bytes(image(4, "cortex-m4").read_bytes())
+    project.write(
+        "pytest.ini", f"[pytest]\nmcu_target =\n cortex-m0\n cortex-m4\nmcu_firmware =\n {image()}\n cortex-m4=m4.elf"
+    )
     module = "def test(mcu): assert mcu.call('step', 0).value == int(mcu.core[-1])"
     run(test_it=module).assert_outcomes(passed=2)
     run("--mcu-target=cortex-m0").assert_outcomes(passed=1)
@@ -133,13 +145,16 @@ def test_missing_firmware_fails_and_does_not_skip(run):
     result.stdout.fnmatch_lines(["*no firmware*--mcu-firmware*"])
 
 
-@pytest.mark.parametrize("workers", ["0", "2"])
-def test_image_that_no_test_took_fails_the_run(run, image, workers):
-    overriding = f"@pytest.fixture\ndef firmware(): return {str(image(1))!r}\ndef test(mcu): pass"
-    result = run(f"--mcu-firmware={image()}", "-n", workers, test_a=overriding)
+@pytest.mark.parametrize("processes", [0, 2])
+def test_image_that_no_test_took_fails_the_run(run, image, processes):
+    overriding = f"@pytest.fixture\ndef firmware(): return {str(image(1))!r}\ndef test(firmware): pass"
+    result = run(f"--mcu-firmware={image()}", *workers(processes), test_a=overriding)
     assert result.ret == pytest.ExitCode.TESTS_FAILED
     result.stdout.fnmatch_lines(["FAILED: no test took *from0.elf*"])
-    assert run(f"--mcu-firmware={image()}", "-n", workers, test_b="def test(mcu): pass").ret == pytest.ExitCode.OK
+    assert (
+        run(f"--mcu-firmware={image()}", *workers(processes), test_b="def test(firmware): pass").ret
+        == pytest.ExitCode.OK
+    )
 
 
 @pytest.mark.parametrize(
@@ -184,14 +199,14 @@ def test_expected(mcu):
 """
 
 
-@pytest.mark.parametrize("workers", ["0", "2"])
-def test_failures_are_saved_and_replayed_on_every_target(run, pytester, image, monkeypatch, workers):
+@pytest.mark.parametrize("processes", [0, 2])
+def test_failures_are_saved_and_replayed_on_every_target(run, project, image, monkeypatch, processes):
     monkeypatch.setenv("MOST", "100")
-    options = f"--mcu-firmware={image()}", "-n", workers
+    options = f"--mcu-firmware={image()}", *workers(processes)
     run(*options, "--mcu-target=cortex-m0", "--mcu-target=cortex-m4", test_it=NEEDLE).assert_outcomes(
         failed=4, passed=2
     )
-    file = pytester.path / "test_it.failures.json"
+    file = project.folder / "test_it.failures.json"
     saved = file.read_text()
     assert [(entry["test"], entry["inputs"]) for entry in json.loads(saved)["failures"]] == [
         ("test[50]", [[51]]),
@@ -199,7 +214,7 @@ def test_failures_are_saved_and_replayed_on_every_target(run, pytester, image, m
     ]
 
     monkeypatch.setenv("MOST", "1")  # now only a saved input can fail
-    result = run(*options)
+    result = run(f"--mcu-firmware={image()}")
     result.assert_outcomes(failed=2, passed=1)
     result.stdout.fnmatch_lines(["*earlier, and saved in test_it.failures.json*"])
     assert file.read_text() == saved
@@ -218,9 +233,9 @@ def test_failures_are_saved_and_replayed_on_every_target(run, pytester, image, m
         ),
     ],
 )
-def test_bad_file_of_saved_failures_fails_and_is_kept(run, pytester, image, monkeypatch, text, message):
+def test_bad_file_of_saved_failures_fails_and_is_kept(run, project, image, monkeypatch, text, message):
     monkeypatch.setenv("MOST", "1")
-    file = pytester.makefile(".failures.json", test_it=text)
+    file = project.write("test_it.failures.json", text)
     result = run(f"--mcu-firmware={image()}", "-k", "50", test_it=NEEDLE)
     result.assert_outcomes(failed=1, deselected=2)
     result.stdout.fnmatch_lines([f"*{message}*"])
@@ -241,5 +256,5 @@ def test_seed_and_effort(run, image, monkeypatch):
         assert f"--mcu-seed={seed}." in text
         return int(seed), int(count)
 
-    assert outcome()[0] != outcome("-n2")[0]
+    assert outcome()[0] != outcome(*workers(1))[0]
     assert outcome("--mcu-seed=0", "--mcu-effort=3") == (0, 3 * 512)

@@ -1,10 +1,11 @@
-"""The `mcus` fixture, in real pytest processes. Virtual boards behind loopback ports play the bench."""
+"""The `mcus` fixture, in whole runs of pytest. Virtual boards behind loopback ports play the bench."""
 
 import contextlib
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from in_process import PytestProject, workers
 from relay import Relay
 
 import harness
@@ -46,10 +47,12 @@ def elf(compile_text):
 
 
 @pytest.fixture
-def run(pytester, elf):
+def run(tmp_path, monkeypatch, capsys, elf):
+    project = PytestProject(tmp_path, monkeypatch, capsys)
+
     def run(module, *arguments):
-        pytester.makepyfile(HEADER + module)
-        return pytester.runpytest_subprocess("-p", "no:cacheprovider", f"--mcu-firmware={elf}", *arguments, timeout=200)
+        project.write("test_it.py", HEADER + module)
+        return project.run("-p", "no:cacheprovider", f"--mcu-firmware={elf}", *arguments)
 
     return run
 
@@ -94,13 +97,14 @@ def test_no_count(mcus): pass
 
 def test_workers_that_each_want_most_of_the_bench(run, bench):
     module = "@pytest.mark.parametrize('n', range(4))\ndef test(mcus, n): assert steps(mcus, n, 7) == [n, 7]"
-    run(module, "-n2", "--mcu-target=microbit@bench", f"--mcu-bench={bench}").assert_outcomes(passed=4)
+    run(module, *workers(2), "--mcu-target=microbit@bench", f"--mcu-bench={bench}").assert_outcomes(passed=4)
 
 
 def test_runs_that_hold_one_board_and_then_want_all(bench, elf, tmp_path):
     """Their bench files list the boards in opposite orders, so without turns each would get some and wait."""
     reverse = write_bench(tmp_path / "reverse.toml", bench.read_text().split('"')[3::4][::-1])
-    platform, both_hold_one = platform_named("microbit@bench"), threading.Barrier(2, timeout=60)
+    platform = platform_named("microbit@bench")
+    both_hold_one = threading.Barrier(2, timeout=60)
 
     def run(file):
         with contextlib.closing(Connections(file)) as connections:

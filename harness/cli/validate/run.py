@@ -17,12 +17,13 @@ from harness.cli.validate.model import LibraryCall
 from harness.cli.validate.plan import PlannedCheck, Validation, make_plan, synthetic_rows
 from harness.connections import Connections
 from harness.errors import CheckFailed, Fault, HarnessError
-from harness.files import write_whole
 from harness.firmware.boards import Platform, platform_named
-from harness.gate.recorder import Recorder
+from harness.gate.findings import counted
+from harness.gate.judgement import Headline
+from harness.gate.recorder import Parcel, Recorder
 from harness.gate.watch import Brief
 from harness.networks.references import parts_of
-from harness.networks.table import measure_layers, type_and_shape
+from harness.networks.table import LayerTable, measure_layers, type_and_shape
 from harness.sensors.datasets import Dataset
 from harness.target import listening
 from harness.target.capability import Capability
@@ -43,7 +44,7 @@ def run_validation(asked: Namespace, bench: Path) -> int:
         return _Run(mcu, asked).finish()
     except HarnessError as error:
         if asked.report:  # or that of an earlier run would stand
-            _write_report(asked.report, f"FAILED: {error}", [], Recorder(Brief()))
+            _write_report(asked.report, Headline(passed=False, summary=str(error)), Parcel(), [])
         if not isinstance(error, Fault):
             raise
         _say(f"FAILED: {error}")
@@ -64,6 +65,7 @@ class _Run:
         self._seed = random.randrange(_SEEDS) if asked.seed is None else asked.seed
         self._checks_run = 0
         self._failures: dict[str, CheckFailed] = {}  # by the title of their check
+        self._layer_table: LayerTable | None = None
 
     def finish(self) -> int:
         """Run every check, and return the exit status."""
@@ -77,8 +79,9 @@ class _Run:
         _say(f"\n{_costs(self._mcu, self._plan)}")
         headline = self._headline()
         if self._asked.report:
-            _write_report(self._asked.report, headline, list(self._failures), self._recorder)
-        _say(headline)
+            measured = self._recorder.take_parcel()
+            _write_report(self._asked.report, headline, measured, list(self._failures), self._layer_table)
+        _say(str(headline))
         return 1 if self._failures else 0
 
     def _check(self, check: PlannedCheck) -> None:
@@ -118,6 +121,7 @@ class _Run:
                 raise
             _say(f"\nThere is no table of layers, as {self._model.name} faults on {title}: {fault.cause}")
             return
+        self._layer_table = table
         _say(f"\nLayers, on {title}:\n{table}")
         if plan.compares_layers and not self._failures and any(layer.exact_error for layer in table.layers):
             # The search has not tried these rows, and an error that the table shows must not pass.
@@ -135,11 +139,13 @@ class _Run:
         rows = synthetic_rows(self._model)
         return rows, f"{len(rows[0])} synthetic inputs", False
 
-    def _headline(self) -> str:
-        checks = "1 check" if self._checks_run == 1 else f"{self._checks_run} checks"
+    def _headline(self) -> Headline:
+        checks = counted(self._checks_run, "check")
         if self._failures:
-            return f"FAILED: {len(self._failures)} of {checks}"
-        return f"PASSED: {checks}" if self._plan.compares_layers else f"PASSED: {checks}, of the outputs alone"
+            return Headline(passed=False, summary=f"{len(self._failures)} of {checks}")
+        return Headline(
+            passed=True, summary=checks if self._plan.compares_layers else f"{checks}, of the outputs alone"
+        )
 
 
 def _introduction(mcu: Target, plan: Validation) -> str:
@@ -203,11 +209,12 @@ def _labelled(lines: list[tuple[str, str]]) -> str:
     return "\n".join(f"{label + ':':<7} {text}" for label, text in lines)
 
 
-def _write_report(path: Path, headline: str, failed: list[str], recorder: Recorder) -> None:
-    from harness.gate.report import render  # Matplotlib takes half a second to import
+def _write_report(
+    path: Path, headline: Headline, measured: Parcel, failed: list[str], layers: LayerTable | None = None
+) -> None:
+    from harness.gate.report import write_report  # Matplotlib takes half a second to import
 
-    parcel = recorder.take_parcel()
-    write_whole(path, render(headline, None, failed, parcel.measurements, parcel.builds, {}))
+    write_report(path, headline, measured, failed, layer_table=layers)
     _say(f"Wrote the report {path}.")
 
 
