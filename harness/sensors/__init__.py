@@ -1,4 +1,9 @@
-"""Hypothesis strategies for sensor inputs, and recordings from files."""
+"""Inputs as sensors deliver them: drawn by Hypothesis, or read from recordings.
+
+`strategies` draws the signals and pictures that `shapes` defines, and which the search uses too. `datasets` has the two
+ways in to files: `load`, which hands a single file to `recordings`, and `Dataset`, which reads a folder on demand,
+with one of the `readers`. `audio` and the three `csv_` modules know those formats.
+"""
 
 from typing import TYPE_CHECKING
 
@@ -11,7 +16,7 @@ __all__ = ["Dataset", "adc_readings", "failures", "images", "load", "signals", "
 
 
 def __getattr__(name: str) -> object:
-    """Hypothesis takes longer to import than a check on recordings takes to run, so it waits until it is needed."""
+    """Import a strategy on first use, as Hypothesis takes longer to import than a check on recordings takes to run."""
     if name not in __all__:
         raise AttributeError(f"module 'harness.sensors' has no attribute {name!r}")
     from harness.sensors import strategies

@@ -11,10 +11,11 @@ import numpy as np
 from harness.calling.values import Array, convert
 from harness.errors import HarnessError
 
-_NUMERIC = re.compile(r"[+-]?[.,]?\d[\d.,]*([eE][+-]?\d+)?")
-_PERHAPS_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
+_NUMERIC = re.compile(r"[+-]?[.,]?\d[\d.,]*([eE][+-]?\d+)?")  # whichever mark is the decimal one
+_PERHAPS_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")  # such as 1,400, which may be 1.4 or 1400
 _SPACE_IN_NUMBER = re.compile(r"(?<=\d)[\u00a0\u202f'](?=\d{3})")
 _OTHER_MARK = {".": ",", ",": "."}
+# By the decimal mark: text that NumPy can convert at once, and a number whose thousands the other mark separates.
 _PLAIN = {mark: re.compile(rf"[-+0-9eE {mark}]*") for mark in ".,"}
 _GROUPED = {
     mark: re.compile(rf"[+-]?[1-9]\d{{0,2}}([{_OTHER_MARK[mark]}]\d{{3}})+([{mark}]\d*)?") for mark in _OTHER_MARK
@@ -22,20 +23,25 @@ _GROUPED = {
 
 
 def is_number(cell: str) -> bool:
+    """Tell whether a cell is a number in any of the ways that a file may write one."""
     return _NUMERIC.fullmatch(_normalised(cell)) is not None
 
 
-class Numbers:
+class CellConverter:
     """Converts the cells of one file, block by block. The first block with a point or a comma settles its meaning."""
 
     def __init__(self, path: Path, dtype: np.dtype[Any], decimal: str | None, points_may_group: bool) -> None:
+        """`points_may_group` says that 1.400 may mean 1400, as in the countries that separate cells with semicolons."""
         self._path = path
         self._dtype = dtype
-        self._mark = decimal
-        self._points_may_group = points_may_group  # as in the countries that separate cells with semicolons
+        self._mark = decimal  # None until it is known
+        self._points_may_group = points_may_group
 
     def convert(self, cells: list[str], line_numbers: list[int], advice: str) -> Array:
-        """`cells` holds equally many of each line. The result has a row for each line."""
+        """Return a row of numbers for each line. `cells` holds equally many of each.
+
+        `advice` ends the error for a cell that is no number.
+        """
         width = len(cells) // len(line_numbers)
         text = "".join(cells)
         if self._mark is None and ("." in text or "," in text):
@@ -56,12 +62,13 @@ class Numbers:
             raise HarnessError(f"{place}: expected a number, got {cells[index].strip()!r:.80}; {advice}")
         try:
             return convert(parsed, self._dtype, str(self._path)).reshape(-1, width)
-        except HarnessError:
+        except HarnessError:  # a value does not fit the type, so find its line
             for row, number in enumerate(line_numbers):
                 convert(parsed[row * width : (row + 1) * width], self._dtype, f"{self._path}:{number}")
             raise
 
     def _decimal_mark(self, cells: list[str], line_numbers: list[int], width: int) -> str | None:
+        """Return the decimal mark that these cells show, or None if no number has a mark. Raise if it is unclear."""
         numbers = enumerate(map(_normalised, cells))
         marked = [(i, cell) for i, cell in numbers if ("," in cell or "." in cell) and _NUMERIC.fullmatch(cell)]
         for _, cell in marked:
@@ -80,7 +87,7 @@ class Numbers:
 
 
 def _normalised(cell: str) -> str:
-    """With a typographer's minus sign, spaces between thousands and full-width digits made plain."""
+    """Return a cell with a typographer's minus sign, spaces between thousands and full-width digits made plain."""
     cell = cell.strip()
     if cell.isascii() and "'" not in cell:
         return cell
@@ -88,7 +95,7 @@ def _normalised(cell: str) -> str:
 
 
 def _parse(cell: str, mark: str) -> int | float | None:
-    """None if the cell is not a finite number."""
+    """Return the number in a cell whose decimal mark is `mark`, or None if it holds no finite one."""
     cell = _normalised(cell)
     group = _OTHER_MARK[mark]
     if group in cell and _GROUPED[mark].fullmatch(cell):

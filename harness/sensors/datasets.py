@@ -4,9 +4,9 @@ import contextlib
 import glob
 import numbers
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,10 +16,24 @@ from harness.sensors.audio import AUDIO_SUFFIXES
 from harness.sensors.readers import IMAGE_SUFFIXES, AudioReader, ImageReader, NumpyReader, Reader
 from harness.sensors.recordings import MAX_FILE_BYTES, NUMPY_SUFFIXES, read_file
 
-MAX_FILES = 2_000_000
-
-_KINDS = {"audio": AUDIO_SUFFIXES, "image": IMAGE_SUFFIXES, "NumPy": NUMPY_SUFFIXES}
+_MAX_FILES = 2_000_000
 _NOTES = ("", ".txt", ".md", ".json", ".yaml", ".yml", ".ini", ".db")  # what lies beside data without being any
+
+
+class _Kind(NamedTuple):
+    """One kind of file that a data set may be made of."""
+
+    name: str
+    suffixes: tuple[str, ...]
+    reader: Callable[..., Reader]  # takes the Input, and then the options
+    options: tuple[str, ...]  # those of `Dataset` that apply
+
+
+_KINDS = (
+    _Kind("audio", AUDIO_SUFFIXES, AudioReader, ("channel", "hop", "sample_rate")),
+    _Kind("image", IMAGE_SUFFIXES, ImageReader, ("channel",)),
+    _Kind("NumPy", NUMPY_SUFFIXES, NumpyReader, ("key",)),
+)
 
 
 class Dataset:
@@ -52,18 +66,10 @@ class Dataset:
         self._path = os.fspath(path)
         self._spec = spec
         self._files, kind = _find_files(self._path)
-        self._reader: Reader
-        if kind == "audio":
-            self._reader = AudioReader(spec, channel, hop, sample_rate)
-            unused: dict[str, object] = {"key": key}
-        elif kind == "image":
-            self._reader = ImageReader(spec, channel)
-            unused = {"hop": hop, "sample_rate": sample_rate, "key": key}
-        else:
-            self._reader = NumpyReader(spec, key)
-            unused = {"channel": channel, "hop": hop, "sample_rate": sample_rate}
-        if given := [name for name, value in unused.items() if value is not None]:
-            raise HarnessError(f"{self._path} holds {kind} files, which take no {given[0]}=; leave it out")
+        options = {"channel": channel, "hop": hop, "sample_rate": sample_rate, "key": key}
+        self._reader = kind.reader(spec, *(options[name] for name in kind.options))
+        if unused := [name for name, value in options.items() if value is not None and name not in kind.options]:
+            raise HarnessError(f"{self._path} holds {kind.name} files, which take no {unused[0]}=; leave it out")
 
         folders = [os.path.basename(os.path.dirname(os.path.abspath(file))) for file in self._files]
         self._classes_are_stated = classes is not None
@@ -81,7 +87,7 @@ class Dataset:
         return int(self._starts[-1])
 
     def __getitem__(self, index: int | slice) -> Array:
-        """One row, or an array of the rows in a slice."""
+        """Read one row, or an array of the rows in a slice."""
         chosen = range(len(self))[index]
         if isinstance(chosen, int):
             return np.asarray(self[chosen : chosen + 1][0])
@@ -96,14 +102,14 @@ class Dataset:
         return isinstance(self._reader, NumpyReader) and self._reader.has_seen_floats
 
     def real(self, numbers: Array) -> Array:
-        """The real values of the rows with these numbers. Floats are as their files hold them, unquantised."""
+        """Return the real values of the rows with these numbers. Floats are as their files hold them, unquantised."""
         rows = np.empty((len(numbers), *self._spec.shape))
         for places, file, read in self._read(numbers):
             rows[places] = read if read.dtype.kind == "f" else self._spec.real(self._spec.batch(read, file))
         return rows
 
     def _read(self, wanted: Array) -> Iterator[tuple[Array, str, Array]]:
-        """For each file that has some of the wanted rows: their places among those, its name, and their values."""
+        """Yield the wanted rows file by file: their places in `wanted`, the file's name, and their values."""
         owners = np.searchsorted(self._starts, wanted, side="right") - 1
         order = np.argsort(owners, kind="stable")
         for owner, start, count in zip(*np.unique(owners[order], return_index=True, return_counts=True), strict=True):
@@ -122,7 +128,7 @@ class Dataset:
         return None if self._file_labels is None else np.repeat(self._file_labels, np.diff(self._starts))
 
     def labels_for(self, outputs: int) -> Array | None:
-        """The labels, if they can be those of a network with so many outputs.
+        """Return the labels, if they can be those of a network with so many outputs.
 
         With a folder missing or to spare, the alphabet would give the others wrong numbers. Folders that are named by
         numbers may be years or speakers.
@@ -134,7 +140,7 @@ class Dataset:
         return self.labels if fit or self._classes_are_stated else None
 
     def source(self, row: int) -> str:
-        """The file that a row comes from, and its place there."""
+        """Return the name of the file that a row comes from, and its place there if the file has several."""
         row = range(len(self))[row]
         owner = int(np.searchsorted(self._starts, row, side="right")) - 1
         first, end = self._starts[owner : owner + 2]
@@ -145,7 +151,7 @@ class Dataset:
 
 
 def recordings_at(path: str | os.PathLike[str], spec: Input) -> Dataset | Array:
-    """What a path means as a check's inputs: a data set if it is a folder, a pattern or an image, else one file."""
+    """Open a check's `inputs=`: as a data set if it is a folder, a pattern or an image, and otherwise as one file."""
     return Dataset(path, spec) if _needs_dataset(os.fspath(path)) else load(path, spec)
 
 
@@ -161,7 +167,7 @@ def load(
     hop: int | None = None,
     sample_rate: int | None = None,
 ) -> Array:
-    """The recordings in a file, a folder or a pattern, with the type and shape of `spec` and one row each.
+    """Return the recordings in a file, a folder or a pattern, with the type and shape of `spec` and one row each.
 
     `key` chooses an array of an .npz. For a CSV file, `columns` chooses some by heading or by number from 0, `decimal`
     says whether it writes "." or ",", and `header_lines` how many lines come before the data. The rest are those of a
@@ -180,7 +186,8 @@ def load(
             "columns=, decimal= and header_lines= are for one CSV file, which takes no channel=, hop= or sample_rate="
         )
     dataset = Dataset(path, spec, key=key, channel=channel, hop=hop, sample_rate=sample_rate)
-    if (size := len(dataset) * spec.nbytes) > MAX_FILE_BYTES:
+    size = len(dataset) * spec.nbytes
+    if size > MAX_FILE_BYTES:
         raise HarnessError(f"{text} gives {size:,} bytes, and load takes {MAX_FILE_BYTES:,}; use sensors.Dataset")
     return dataset[:]
 
@@ -198,14 +205,13 @@ def _reading(file: str) -> Iterator[None]:
         raise HarnessError(f"cannot read {file}: {error.strerror or error}; restore or delete it") from None
 
 
-def _find_files(path: str) -> tuple[list[str], str]:
-    """The data files in order, and their kind. Hidden files and folders, such as macOS leaves, are passed over."""
-    found = _walk(path) if os.path.isdir(path) else [path] if os.path.exists(path) else glob.iglob(path, recursive=True)
+def _find_files(path: str) -> tuple[list[str], _Kind]:
+    """Return the data files at a path in order, and their kind."""
     files = []
-    examples: dict[str, str] = {}  # a file of each kind
-    for file in found:
+    examples: dict[_Kind, str] = {}  # a file of each kind
+    for file in _all_files(path):
         suffix = os.path.splitext(file)[1].lower()
-        kind = next((kind for kind, suffixes in _KINDS.items() if suffix in suffixes), None)
+        kind = next((kind for kind in _KINDS if suffix in kind.suffixes), None)
         if kind is None and (suffix in _NOTES or os.path.isdir(file)):
             continue
         if kind is None:
@@ -214,8 +220,8 @@ def _find_files(path: str) -> tuple[list[str], str]:
             )
         examples.setdefault(kind, file)
         files.append(file)
-        if len(files) > MAX_FILES:
-            raise HarnessError(f"{path} holds more than {MAX_FILES:,} files; choose some with a pattern")
+        if len(files) > _MAX_FILES:
+            raise HarnessError(f"{path} holds more than {_MAX_FILES:,} files; choose some with a pattern")
     if not files:
         raise HarnessError(f"found no WAV, FLAC, image or NumPy file at {path}; correct the path")
     if len(examples) > 1:
@@ -225,8 +231,18 @@ def _find_files(path: str) -> tuple[list[str], str]:
     return sorted(files, key=lambda file: file.replace(os.sep, "\0")), next(iter(examples))
 
 
+def _all_files(path: str) -> Iterator[str]:
+    """Yield the files that a folder, a file or a pattern stands for. Hidden ones, as macOS leaves, are passed over."""
+    if os.path.isdir(path):
+        yield from _walk(path)
+    elif os.path.exists(path):
+        yield path
+    else:
+        yield from glob.iglob(path, recursive=True)
+
+
 def _walk(folder: str) -> Iterator[str]:
-    """Unlike glob, it does not pass over a folder that it cannot read."""
+    """Yield the files below a folder. A subfolder that cannot be read is an error, where glob would pass it over."""
     with _reading(folder), os.scandir(folder) as listing:
         entries = [(entry.path, entry.is_dir()) for entry in listing if not entry.name.startswith(".")]
     for path, is_folder in entries:
@@ -234,6 +250,7 @@ def _walk(folder: str) -> Iterator[str]:
 
 
 def _class_numbers(names: set[str], classes: Sequence[str] | Mapping[str, int] | None, path: str) -> dict[str, int]:
+    """Return the number of each class, given the names of the folders that hold files. One folder gives no classes."""
     if classes is None:
         if len(names) < 2:
             return {}

@@ -9,7 +9,7 @@ import numpy as np
 from harness.calling.values import Array, Input
 from harness.errors import HarnessError
 from harness.sensors.audio import open_audio, read_samples, takes_full_scale
-from harness.sensors.recordings import damage_reported, read_numpy, samples_per_input
+from harness.sensors.recordings import NUMPY_ADVICE, damage_reported, read_numpy, samples_per_input
 
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".pgm", ".ppm")
 
@@ -21,19 +21,19 @@ class Reader(ABC):
 
     @abstractmethod
     def count(self, file: str) -> int:
-        """How many rows a file gives. A file that does not fit is refused here, before any check has run."""
+        """Return how many rows a file gives. A file that does not fit is refused here, before any check has run."""
 
     @abstractmethod
     def read(self, file: str, rows: Array) -> Array:
-        """Those rows of the file, which are numbered from its first."""
+        """Return some rows of a file, which are numbered from its first."""
 
     def place(self, row: int) -> str:
-        """Where a row lies in its file, in words that follow the file's name."""
+        """Say where a row lies in its file, in words that follow the file's name."""
         return f", row {row:,}"
 
 
 class AudioReader(Reader):
-    """Cuts each file into windows, until one reaches its end. Silence fills that one."""
+    """Cuts each audio file into windows of one input each, until one reaches the end. Silence fills up that one."""
 
     def __init__(self, spec: Input, channel: int | None, hop: int | None, sample_rate: int | None) -> None:
         self._spec = spec
@@ -63,21 +63,24 @@ class AudioReader(Reader):
         return f", from sample {row * (self._hop or self._window):,}"
 
     def _check(self, file: str, sound: Any) -> None:
+        """Refuse a file that does not fit the options, the Input or the first file, and learn the window's length."""
         if self._sample_rate not in (None, sound.samplerate):
             raise HarnessError(f"{file} is sampled at {sound.samplerate:,} Hz, not {self._sample_rate:,}; resample it")
         if self._channel is not None and self._channel >= sound.channels:
-            raise HarnessError(f"{file} has {sound.channels} channel(s), numbered from 0; got channel={self._channel}")
+            raise HarnessError(f"{file} has {_channels(sound.channels)}, numbered from 0; got channel={self._channel}")
         channels = sound.channels if self._channel is None else 1
         window = samples_per_input(self._spec, channels)
         if window is None:
             advice = "choose one with sensors.Dataset(..., channel=0)" if channels > 1 else "correct the Input"
-            raise HarnessError(f"{file} has {channels} channel(s), and that does not fit {self._spec!r}; {advice}")
+            raise HarnessError(f"{file} has {_channels(channels)}, and that does not fit {self._spec!r}; {advice}")
         self._window = window
 
         form: dict[str, object] = {"sample rate": sound.samplerate, "number of channels": channels}
         if not takes_full_scale(self._spec):  # the same sound would then be other numbers at another depth
             form["sample format"] = sound.subtype
-        first_file, first_form = self._first = self._first or (file, form)
+        if self._first is None:
+            self._first = file, form
+        first_file, first_form = self._first
         for name, value in form.items():
             if value != first_form[name]:
                 raise HarnessError(
@@ -93,7 +96,10 @@ class ImageReader(Reader):
         self._channel = channel
         shape = spec.shape[1:] if len(spec.shape) == 4 and spec.shape[0] == 1 else spec.shape  # a batch of one
         self._channels_first = len(shape) == 3 and shape[2] not in _MODES
-        shape = (*shape[1:], shape[0]) if self._channels_first else (*shape, 1) if len(shape) == 2 else shape
+        if self._channels_first:
+            shape = (*shape[1:], shape[0])
+        elif len(shape) == 2:
+            shape = (*shape, 1)
         if len(shape) != 3 or shape[2] not in _MODES:
             raise HarnessError(
                 f"images need an Input of shape (height, width) or (height, width, 1, 3 or 4 channels); got {spec!r}"
@@ -118,13 +124,17 @@ class ImageReader(Reader):
     def read(self, file: str, rows: Array) -> Array:
         with damage_reported(Path(file), "export it again"), _open_image(file) as image:
             # By way of RGBA, as Pillow warns if a palette with transparency becomes anything else.
-            opaque = image.convert("RGBA") if image.mode == "P" or self._channel is not None else image
-            chosen = (
-                opaque.convert(_MODES[self._channels]) if self._channel is None else opaque.getchannel(self._channel)
-            )
+            whole = image.convert("RGBA") if image.mode == "P" or self._channel is not None else image
+            chosen = whole.convert(_MODES[self._channels]) if self._channel is None else whole.getchannel(self._channel)
             pixels = np.asarray(chosen).reshape(self._height, self._width, -1)
-        pixels = np.reshape(pixels.transpose(2, 0, 1) if self._channels_first else pixels, (1, *self._spec.shape))
-        low, high = self._spec.min_value, self._spec.max_value
+        if self._channels_first:
+            pixels = pixels.transpose(2, 0, 1)
+        return self._in_range(pixels.reshape(1, *self._spec.shape))
+
+    def _in_range(self, pixels: Array) -> Array:
+        """Map 0..255 to the range of an int8, or of a float that is bounded by 0 or -1 and by 1. Others keep it."""
+        low = self._spec.min_value
+        high = self._spec.max_value
         if self._spec.dtype == np.int8:
             return np.asarray(pixels.astype(np.int16) - 128)
         if self._spec.dtype.kind == "f" and np.all(np.isin(low, (0, -1))) and np.all(np.equal(high, 1)):
@@ -133,7 +143,7 @@ class ImageReader(Reader):
 
 
 class NumpyReader(Reader):
-    """Each file holds one input, or an array of them."""
+    """Reads .npy and .npz files, each of which holds one input or an array of them."""
 
     def __init__(self, spec: Input, key: str | None) -> None:
         self._spec = spec
@@ -149,7 +159,7 @@ class NumpyReader(Reader):
 
     def _rows(self, file: str) -> Array:
         if file.lower().endswith(".npy"):
-            with damage_reported(Path(file), "save it again as plain numbers, for objects are never unpickled"):
+            with damage_reported(Path(file), NUMPY_ADVICE):
                 array: Array = np.lib.format.open_memmap(file, mode="r")
         else:
             if self._unpacked is None or self._unpacked[0] != file:
@@ -162,6 +172,10 @@ class NumpyReader(Reader):
                 f"{file} has the shape {array.shape}; expected {self._spec.shape}, or any number of those"
             )
         return array
+
+
+def _channels(count: int) -> str:
+    return "1 channel" if count == 1 else f"{count} channels"
 
 
 def _open_image(file: str) -> Any:

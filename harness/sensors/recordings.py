@@ -16,6 +16,7 @@ MAX_FILE_BYTES = 2 << 30
 MAX_CSV_BYTES = 256 << 20
 
 NUMPY_SUFFIXES = (".npy", ".npz")
+NUMPY_ADVICE = "save it again as plain numbers, for objects are never unpickled"  # for a damaged file
 _TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
 
 
@@ -27,7 +28,7 @@ def read_file(
     decimal: str | None,
     header_lines: int | None,
 ) -> Array:
-    """The rows in a NumPy, audio or CSV file. The options are those of `sensors.load`."""
+    """Return the rows in a NumPy, audio or CSV file. The options are those of `sensors.load`."""
     path = Path(path)
     suffix = path.suffix.lower()
     if not isinstance(spec, Input):
@@ -36,8 +37,10 @@ def read_file(
         raise HarnessError(
             f"cannot tell the format of {path}; recordings load from .npy, .npz, .wav, .flac, .csv, images and folders"
         )
+    if suffix not in _TABLE_SUFFIXES and any(option is not None for option in (columns, decimal, header_lines)):
+        raise HarnessError(f"columns=, decimal= and header_lines= are for a CSV file, which {path} is not")
     try:
-        check_size(path, path.stat().st_size, MAX_CSV_BYTES if suffix in _TABLE_SUFFIXES else MAX_FILE_BYTES)
+        _check_size(path, path.stat().st_size, MAX_CSV_BYTES if suffix in _TABLE_SUFFIXES else MAX_FILE_BYTES)
         if suffix in AUDIO_SUFFIXES:
             array = _audio_windows(path, spec)
         elif suffix in NUMPY_SUFFIXES:
@@ -52,14 +55,14 @@ def read_file(
     return spec.batch(array, str(path))
 
 
-def check_size(path: Path, size: int, limit: int) -> None:
+def _check_size(path: Path, size: int, limit: int) -> None:
     if size > limit:
         raise HarnessError(f"{path} holds {size:,} bytes, and the limit is {limit:,}; split it")
 
 
 @contextlib.contextmanager
 def damage_reported(path: Path, advice: str) -> Iterator[None]:
-    """NumPy, zipfile and Pillow meet damage with whichever exception their parsers happen to hit."""
+    """Report any exception as damage to a file, since NumPy, zipfile and Pillow raise whatever their parsers hit."""
     try:
         yield
     except (HarnessError, FileNotFoundError, PermissionError, IsADirectoryError):
@@ -69,38 +72,37 @@ def damage_reported(path: Path, advice: str) -> Iterator[None]:
 
 
 def read_numpy(path: Path, key: str | None) -> Array:
-    with (
-        damage_reported(path, "save it again as plain numbers, for objects are never unpickled"),
-        path.open("rb") as file,
-    ):
+    """Return the array in a .npy file, or of an .npz the only one or the one called `key`."""
+    with damage_reported(path, NUMPY_ADVICE), path.open("rb") as file:
         loaded = np.load(file, allow_pickle=False)
         if isinstance(loaded, np.ndarray):
             return loaded
-        check_size(path, sum(member.file_size for member in loaded.zip.infolist()), MAX_FILE_BYTES)
+        _check_size(path, sum(member.file_size for member in loaded.zip.infolist()), MAX_FILE_BYTES)
         if key not in loaded.files and (key is not None or len(loaded.files) != 1):
             raise HarnessError(f"{path} holds the arrays {loaded.files}; choose one with key=")
         return np.asarray(loaded[key or loaded.files[0]])
 
 
 def samples_per_input(spec: Input, width: int) -> int | None:
-    """How many samples of `width` channels make one input, or None if they do not fit its shape."""
+    """Return how many samples of `width` channels make one input, or None if they do not fit its shape."""
     fits = width in (spec.size, spec.shape[-1] if len(spec.shape) > 1 else 1)
     return spec.size // width if fits else None
 
 
 def _audio_windows(path: Path, spec: Input) -> Array:
+    """Cut a whole audio file into inputs, and fill the last with silence."""
     with open_audio(path) as sound:
         window = samples_per_input(spec, sound.channels)
         if window is None:
             raise HarnessError(
                 f"{path} has {sound.channels} channels, which do not fit {spec!r}; choose one with channel="
             )
-        check_size(path, sound.frames * sound.channels * 2, MAX_FILE_BYTES)  # once it is decompressed
+        _check_size(path, sound.frames * sound.channels * 2, MAX_FILE_BYTES)  # once it is decompressed
         return read_samples(sound, spec, sound.frames + -sound.frames % window).reshape(-1, *spec.shape)
 
 
 def _table_windows(table: Array, spec: Input, path: Path) -> Array:
-    """A table has one input per line, or one sample per line, which is then cut into windows."""
+    """Cut a table into inputs. It has one input in each line, or one sample, and then must hold only whole inputs."""
     lines, width = table.shape
     window = samples_per_input(spec, width)
     if window is None:

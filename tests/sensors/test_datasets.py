@@ -89,8 +89,8 @@ def test_numpy_files_hold_one_input_or_many(put, tmp_path):
         ([("a.wav", [1])], WINDOW, {"sample_rate": 16_000}, "a.wav is sampled at 8,000 Hz, not 16,000"),
         ([("a.wav", [1]), ("b.wav", [1], 16_000)], WINDOW, {}, "sample rate of .*b.wav is 16000"),
         ([("a.wav", [1]), ("b.wav", [1], 8000, "PCM_24")], Input(np.int32, 4), {}, "sample format of .*b.wav"),
-        ([("a.wav", [[1, 2]])], WINDOW, {}, "2 channel.*channel=0"),
-        ([("a.wav", [1])], WINDOW, {"channel": 1}, "has 1 channel"),
+        ([("a.wav", [[1, 2]])], WINDOW, {}, "2 channels,.*channel=0"),
+        ([("a.wav", [1])], WINDOW, {"channel": 1}, "has 1 channel,"),
         ([("a.wav", [1])], WINDOW, {"hop": 0}, "hop must be"),
         ([("a.wav", [])], WINDOW, {}, "a.wav holds no recordings"),
         ([("a.wav", [1]), ("b.mp3", "")], WINDOW, {}, "b.mp3 is not a WAV"),
@@ -111,7 +111,7 @@ def test_what_does_not_fit_is_named(put, tmp_path, files, spec, options, message
         Dataset(tmp_path, spec, **options)[:]
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def mcu(compile_text):
     source = """
     void scores(const short *x, short *y) { y[0] = x[0]; y[1] = x[1] == 77 ? 0 : x[1]; }

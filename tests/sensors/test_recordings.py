@@ -1,3 +1,5 @@
+"""Single files of recordings, all synthetic: CSV as people save it, NumPy and audio, whole and damaged."""
+
 import contextlib
 import wave
 from functools import partial
@@ -94,6 +96,12 @@ def test_samples_are_cut_into_windows(csv):
         ("12 mV\n13\n14", Input(np.float32), "log.csv:1: expected a number"),
         ("2,30\n4", Input(np.float32, 2), "log.csv:2: expected 2 cells"),
         ("1,OVF,3\na,b,c\n4,5,6\n7,8,9", FLOATS, "log.csv:1: expected a number"),
+        (
+            "0,1,2\n4,5,6",
+            FLOATS,
+            r"log.csv:1 may be the columns' numbers.*header_lines=1\), and otherwise header_lines=0",
+        ),
+        ("0\n0.0\n1.5", Input(np.float32), "log.csv:1 may be the columns' numbers"),
         ("a,b,c\n", FLOATS, "no numbers"),
         (",0,1,2\n", FLOATS, "no numbers below its headings"),
     ],
@@ -109,6 +117,11 @@ def test_header_lines_can_be_stated(csv):
         [6, 5, 4],
     ]
     assert csv("0,1,2\n0,1,2\n4,5,6", header_lines=1) == [[0, 1, 2], [4, 5, 6]]
+
+
+def test_first_line_that_counts_up_from_zero_can_be_data(csv):
+    assert csv("0,1,2\n4,5,6", header_lines=0) == csv("a,b,c\n0,1,2\n4,5,6") == [[0, 1, 2], [4, 5, 6]]
+    assert csv("0\n3\n1.5", Input(np.float32)) == [0, 3, 1.5]
 
 
 def test_a_title_above_one_column(csv):
@@ -147,6 +160,12 @@ def test_numpy_files(tmp_path):
     ]:
         with pytest.raises(HarnessError, match=message):
             load(tmp_path / name, spec)
+
+
+def test_columns_of_a_numpy_file_cannot_be_chosen(tmp_path):
+    np.save(tmp_path / "a.npy", ROWS)
+    with pytest.raises(HarnessError, match="are for a CSV file"):
+        load(tmp_path / "a.npy", FLOATS, columns=[2, 1, 0])
 
 
 @pytest.mark.parametrize(("width", "top"), [(2, 32767), (3, 2**23 - 1)])
