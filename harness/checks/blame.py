@@ -1,6 +1,10 @@
-"""Find what a failure in dirty memory or after other rows depends on, and describe it."""
+"""Find what a failure in dirty memory or after other rows depends on, and describe it.
 
-from collections.abc import Iterator
+The problem is first repeated on as few rows as possible. Dirt is then blamed by trying each kind alone, and history by
+putting buffers and variables back before each row until the problem goes away.
+"""
+
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -8,87 +12,156 @@ import numpy as np
 
 from harness.calling.conditions import PATTERNS, Conditions
 from harness.calling.plan import Role
-from harness.checks import why
-from harness.checks.failure import Unconfirmed, digits_apart, failure, fault_lines, show
-from harness.checks.rerun import Attempt, Problem, Reruns, Symptom
-from harness.checks.trial import MessageLines
-from harness.errors import Fault, NoRoom
+from harness.calling.values import Array
+from harness.checks.failure import AUDITED_STREAM_ROWS, Unconfirmed, failure, fault_lines
+from harness.checks.formatting import MessageLines, digits_apart, labelled, show
+from harness.checks.rerun import Attempt, Problem, Reruns, Symptom, at_data_address, rows_with_other_bits
+from harness.checks.why.entry import explain_leftovers
+from harness.errors import CheckFailed, Fault, NoRoom
+from harness.firmware.image import Image
 from harness.firmware.symbols import Symbol
 from harness.target.capability import Capability
 
 MOST_PASTED_ROWS = 4  # a check of this many given rows runs them all again, in their order
 
-_MOST_SECONDS, _MOST_RUNS = 5, 100  # for each of shortening and blaming; the seconds are nominal
-_MOST_BYTES = 128 << 20  # of variables that are restored in one run
-_AGENT_PREFIXES = ("mcu_agent_", "mcu_port_")
-_AUDITED_ROWS = 8
+# Shortening and blaming each get this much.
+_MOST_SECONDS = 5  # nominal
+_FEWEST_RUNS = 8  # however long they take
+_MOST_RUNS = 100
+
+_MOST_RESTORED_BYTES = 128 << 20  # of variables, over all the rows of one run
+_SMALL_VARIABLE_BYTES = 8  # one of these is a suspect even where there is no room for more
+_MOST_NAMED = 8  # a cause that lies in more places than this has not really been found
+_AGENT_PREFIXES = ("mcu_agent_", "mcu_port_")  # restoring these variables would break a board's line
 
 _Suspect = Symbol | int  # a variable, or the number of a buffer's piece
 
 
-def report(reruns: Reruns, first: Problem) -> Exception:
-    """Confirm a problem on as few rows as possible, and give the exception to raise."""
+def blamed_failure(reruns: Reruns, first: Problem) -> Exception:
+    """Confirm a problem on as few rows as possible, find what it depends on, and return the exception to raise."""
     trial = reruns.trial
-    name = trial.model.name
     problem = _shortened(reruns, first)
     if problem is None:
         return Unconfirmed(
-            f"{name} went wrong in dirty memory or after other rows, but not when that was run again; "
+            f"{trial.model.name} went wrong in dirty memory or after other rows, but not when that was run again; "
             "look for a stub or a register that answers differently each time, or a board that fails now and then"
         )
     if problem.attempt.conditions.is_dirty:
-        problem, cause, remedies = _blame_dirt(reruns, problem)
-        found, label = "with dirty memory and least alignment", "this time"
+        problem = _with_least_dirt(reruns, problem)
+        cause = describe_dirt(reruns, problem.attempt.conditions)
+        remedies = _remedies_for_dirt(reruns, problem.attempt.conditions)
+        found = "with dirty memory and least alignment"
     else:
-        cause, remedies = _blame_history(reruns, problem)
-        found, label = "with rows run one after another", "last row"
-    attempt, outcome, row = problem.attempt, problem.outcome, problem.row
+        cause, remedies = _blame_history(reruns, problem.attempt)
+        found = "with rows run one after another"
+    attempt = problem.attempt
+    if len(attempt.picks) > 1:
+        found += f", at prediction {len(attempt.picks):,}"
+
     case = reruns.batch(attempt.picks)
-    fault = outcome if isinstance(outcome, Fault) else None
     try:
-        reruns.rehearsal.audit(tuple(a[:_AUDITED_ROWS] for a in case), attempt.conditions, stream=attempt.stream)
-    except Fault as audited:
-        fault = audited
+        start = tuple(array[:AUDITED_STREAM_ROWS] for array in case)
+        reruns.rehearsal.audit(start, attempt.conditions, stream=attempt.stream)
+    except Fault as fault:
+        problem = replace(problem, symptom=Symptom.FAULT, outcome=fault)
     except NoRoom:
         pass
+    advice = [("remedy", remedy) for remedy in remedies]
+    if problem.symptom is Symptom.OUTPUT and not attempt.conditions.skewed:
+        advice = labelled("why", explain_leftovers(trial, case, attempt.conditions, problem.output)) + advice
+    return failure_for(reruns, problem, attempt.picks, cause, advice, found, partial(reruns.run, attempt))
 
-    lines: MessageLines = []
-    if fault or isinstance(outcome, Fault):
-        assert fault is not None
-        headline, lines = f"{name} faults: {fault.cause}", [("depends on", cause), *fault_lines(fault)]
+
+def failure_for(
+    reruns: Reruns,
+    problem: Problem,
+    picks: Array,
+    cause: str,
+    advice: MessageLines,
+    found: str,
+    rerun: Callable[[], object],
+) -> CheckFailed:
+    """Return the exception for a problem that depends on `cause`. `picks` are the rows to report as its input."""
+    trial = reruns.trial
+    name = trial.model.name
+    outcome = problem.outcome
+    lines = [("depends on", cause)]
+    if isinstance(outcome, Fault):
+        headline = f"{name} faults: {outcome.cause}"
+        lines += fault_lines(outcome)
     elif problem.symptom is Symptom.OUTPUT:
-        clean, seen = np.asarray(problem.clean), np.asarray(outcome.outputs[problem.output][row])
-        index = int(np.argmax(clean.ravel().view(f"u{clean.itemsize}") != seen.ravel().view(f"u{clean.itemsize}")))
-        digits = digits_apart(clean.flat[index], seen.flat[index])
-        which = trial.model.output_names[problem.output] + f", element {index}" * (clean.size > 1)
         headline = f"the output of {name} depends on {cause}"
-        lines = [("output", which), ("when clean", show(clean, index, digits)), (label, show(seen, index, digits))]
-        if not attempt.conditions.skewed:
-            lines += why.of_leftovers(trial, case, attempt.conditions, problem.output)
+        lines = _output_lines(reruns, problem, np.asarray(outcome.outputs[problem.output][problem.row]))
     elif problem.symptom is Symptom.STATUS:
-        headline, lines = f"{name} {trial.explain_status(outcome, row)[0]}", [("depends on", cause)]
+        headline, _ = trial.explain_status(outcome, problem.row)
     else:
-        headline, lines = f"{name} {trial.rule.excess(outcome, row)}", [("depends on", cause)]
-    lines += [("remedy", remedy) for remedy in remedies]
-    found += f", at prediction {len(attempt.picks):,}" * (len(attempt.picks) > 1)
-    refused = problem.symptom is Symptom.STATUS
-    paste = len(attempt.picks) <= MOST_PASTED_ROWS
-    rerun = partial(reruns.run, attempt)
+        headline = f"{name} {trial.rule.excess(outcome, problem.row)}"
     return failure(
-        trial, headline, case, lines, found, trial.again, fault=fault, refused=refused, paste=paste, rerun=rerun
+        trial,
+        headline,
+        reruns.batch(picks),
+        lines + advice,
+        found,
+        trial.again,
+        fault=outcome if isinstance(outcome, Fault) else None,
+        refused=problem.symptom is Symptom.STATUS,
+        paste=len(picks) <= MOST_PASTED_ROWS,
+        rerun=rerun,
     )
 
 
 def single_causes(conditions: Conditions) -> Iterator[Conditions]:
-    """Each kind of dirt alone."""
+    """Yield conditions that each have only one of the kinds of dirt in these."""
     clean = Conditions(pattern=conditions.pattern)
-    yield from (replace(clean, dirty=frozenset([number])) for number in sorted(conditions.dirty))
-    yield from [replace(clean, dirty_stack_bytes=conditions.dirty_stack_bytes)] * bool(conditions.dirty_stack_bytes)
-    yield from (replace(clean, skewed=frozenset([number])) for number in sorted(conditions.skewed))
+    for number in sorted(conditions.dirty):
+        yield replace(clean, dirty=frozenset([number]))
+    if conditions.dirty_stack_bytes:
+        yield replace(clean, dirty_stack_bytes=conditions.dirty_stack_bytes)
+    for number in sorted(conditions.skewed):
+        yield replace(clean, skewed=frozenset([number]))
+
+
+def describe_dirt(reruns: Reruns, conditions: Conditions) -> str:
+    """Say what is dirty under these conditions, in words that follow "depends on"."""
+    layout = reruns.rehearsal.bound.layout
+    byte = PATTERNS[conditions.pattern]
+    dirt = "noise" if byte is None else f"bytes of {byte:#04x}"
+    causes = []
+    for number in sorted(conditions.dirty):
+        name = layout.pieces[number].form.name
+        causes.append(f"what the {_kind_of_buffer(reruns, number)} {name} held before the call ({dirt})")
+    if conditions.dirty_stack_bytes:
+        causes.append(f"what the stack or a spare register held before the call ({dirt})")
+    for number in sorted(conditions.skewed):
+        name = layout.pieces[number].form.name
+        causes.append(f"the alignment of {name} ({conditions.skew(layout, number)} past a multiple of 8)")
+    return ", and on ".join(causes)
+
+
+def name_in_source(image: Image, variable: Symbol) -> str:
+    """Return a variable's name without the suffix that GCC gives a static, unless that is ambiguous.
+
+    The suffix changes from build to build, so a test that had it in `state=` would soon break.
+    """
+    alike = [other for other in image.variables() if variable.word in other.name]
+    is_unique = sum(other.word == variable.word for other in alike) == 1
+    return variable.word if is_unique and variable.word in variable.name.split(".") else variable.display_name
+
+
+def _output_lines(reruns: Reruns, problem: Problem, seen: Array) -> MessageLines:
+    clean = np.asarray(problem.clean)
+    element = int(rows_with_other_bits(clean.ravel(), seen.ravel()).argmax())
+    digits = digits_apart(clean.flat[element], seen.flat[element])
+    name = reruns.trial.model.output_names[problem.output]
+    return [
+        ("output", f"{name}, element {element}" if clean.size > 1 else name),
+        ("when clean", show(clean, element, digits)),
+        ("this time" if problem.attempt.conditions.is_dirty else "last row", show(seen, element, digits)),
+    ]
 
 
 class _Tries:
-    """Runs attempts until their share of time is spent. From then on, it runs nothing and says so."""
+    """Runs attempts until their share of time is spent. From then on, it runs nothing."""
 
     def __init__(self, reruns: Reruns) -> None:
         self._reruns = reruns
@@ -97,84 +170,148 @@ class _Tries:
 
     @property
     def spent(self) -> bool:
-        return self._runs >= _MOST_RUNS or (self._runs > 8 and self._reruns.seconds > self._last_second)
+        return self._runs >= _MOST_RUNS or (self._runs > _FEWEST_RUNS and self._reruns.seconds > self._last_second)
 
-    def goes_wrong(self, attempt: Attempt) -> Problem | bool | None:
-        """False if the attempt passes, and None if it was not run."""
+    def problem(self, attempt: Attempt) -> Problem | None:
+        """Return the problem of an attempt, or None if it passes or could not be run."""
+        outcome = self._judge(attempt)
+        return outcome if isinstance(outcome, Problem) else None
+
+    def passes(self, attempt: Attempt) -> bool:
+        """Tell whether an attempt was run and had no problem."""
+        outcome = self._judge(attempt)
+        return outcome is not None and not isinstance(outcome, Problem)
+
+    def _judge(self, attempt: Attempt) -> object:
         if self.spent:
             return None
         self._runs += 1
         try:
-            return self._reruns.problem(attempt) or False
+            return self._reruns.judge(attempt)
         except NoRoom:
             return None
 
 
 def _shortened(reruns: Reruns, first: Problem) -> Problem | None:
-    """None if it does not happen again."""
+    """Return the problem on as few of its rows as time allows, or None if it does not happen again."""
     tries = _Tries(reruns)
 
-    def on(picks: object) -> Problem | None:
-        problem = tries.goes_wrong(replace(first.attempt, picks=np.asarray(picks)))
-        return problem if isinstance(problem, Problem) else None
-
-    def cut(problem: Problem) -> Problem:
-        """A board measures its stack for many rows at once, so the row that it names may be too early."""
+    def up_to_its_row(problem: Problem) -> Problem:
         if problem.symptom is Symptom.BUDGET and Capability.STACK_PER_ROW not in reruns.trial.model.target.has:
-            return problem
+            return problem  # a board measures its stack for many rows at once, so the row named may be too early
         return replace(problem, attempt=replace(problem.attempt, picks=problem.attempt.picks[: problem.row + 1]))
 
-    picks, row = first.attempt.picks, first.row
-    short = [picks[row : row + 1], *([picks[row - 1 : row + 1]] if row and first.attempt.stream else [])]
-    problem = next(filter(None, map(on, [*short, cut(first).attempt.picks])), None)
+    def problem_with(picks: Array) -> Problem | None:
+        problem = tries.problem(replace(first.attempt, picks=picks))
+        return problem and up_to_its_row(problem)
+
+    row = first.row
+    problem = problem_with(first.attempt.picks[row : row + 1])
+    if problem is None and row and first.attempt.stream:
+        problem = problem_with(first.attempt.picks[row - 1 : row + 1])
+    problem = problem or problem_with(up_to_its_row(first).attempt.picks)
     if problem is None:
         return None
-    problem = cut(problem)
-    span = len(problem.attempt.picks) // 2
+
+    span = len(problem.attempt.picks) // 2  # of the rows that are left out at a time
     while span and not tries.spent:
         start = 0
         while start + span < len(problem.attempt.picks) and not tries.spent:
-            shorter = on(np.delete(problem.attempt.picks, slice(start, start + span)))
-            problem, start = (cut(shorter), start) if shorter else (problem, start + span)
+            if shorter := problem_with(np.delete(problem.attempt.picks, slice(start, start + span))):
+                problem = shorter
+            else:
+                start += span
         span //= 2
     return problem
 
 
-def _blame_dirt(reruns: Reruns, problem: Problem) -> tuple[Problem, str, list[str]]:
-    """The problem under the least dirt that brings it about, what that dirt is, and what to do."""
+def _with_least_dirt(reruns: Reruns, problem: Problem) -> Problem:
+    """Return the problem under one kind of dirt, or under poor alignment alone, if either brings it about."""
     tries = _Tries(reruns)
     all_dirt = problem.attempt.conditions
     for conditions in [*single_causes(all_dirt), Conditions(all_dirt.pattern, skewed=all_dirt.skewed)]:
-        if isinstance(alone := tries.goes_wrong(replace(problem.attempt, conditions=conditions)), Problem):
-            problem = alone
-            break
-    conditions, layout = problem.attempt.conditions, reruns.rehearsal.bound.layout
-    byte = PATTERNS[conditions.pattern]
-    dirt = "noise" if byte is None else f"bytes of {byte:#04x}"
-    causes, remedies = [], []
-    for number in sorted(conditions.dirty):
-        piece = layout.pieces[number]
-        kind = "Output" if piece.output else "Scratch"
-        causes.append(f"what the {kind} {piece.form.name} held before the call ({dirt})")
-        remedies.append(f"write it before it is read or returned; if the caller clears it, say {kind}(..., fill=0)")
+        if alone := tries.problem(replace(problem.attempt, conditions=conditions)):
+            return alone
+    return problem
+
+
+def _remedies_for_dirt(reruns: Reruns, conditions: Conditions) -> list[str]:
+    kinds = dict.fromkeys(_kind_of_buffer(reruns, number) for number in sorted(conditions.dirty))
+    remedies = [
+        f"write it before it is read or returned; if the caller clears it, say {kind}(..., fill=0)" for kind in kinds
+    ]
     if conditions.dirty_stack_bytes:
-        causes.append(f"what the stack or a spare register held before the call ({dirt})")
         remedies.append("look for a local variable or array that is read before it is set")
-    for number in sorted(conditions.skewed):
-        skew = conditions.skew(layout, number)
-        causes.append(f"the alignment of {layout.pieces[number].form.name} ({skew} past a multiple of 8)")
+    if conditions.skewed:
         remedies.append(
             "its C type allows that; if callers promise more, give the buffer or the model align=4 or align=8"
         )
-    return problem, ", and on ".join(causes), list(dict.fromkeys(remedies))
+    return remedies
 
 
-def _blame_history(reruns: Reruns, problem: Problem) -> tuple[str, list[str]]:
-    """What earlier rows left behind, and what to do. It is whatever cures the problem when it is put back each time."""
-    attempt, pieces = problem.attempt, reruns.rehearsal.bound.layout.pieces
-    conditions, tries = attempt.conditions, _Tries(reruns)
+def _kind_of_buffer(reruns: Reruns, number: int) -> str:
+    return "Output" if reruns.rehearsal.bound.layout.pieces[number].output else "Scratch"
 
-    def cures(suspects: list[_Suspect]) -> bool:
+
+def _blame_history(reruns: Reruns, attempt: Attempt) -> tuple[str, list[str]]:
+    """Say where earlier rows have left what spoils an attempt, in words that follow "depends on", and the remedies."""
+    conditions = attempt.conditions
+    pieces = reruns.rehearsal.bound.layout.pieces
+    guilty = _Cures(reruns, attempt).find(_suspects(reruns, attempt))
+    image = reruns.rehearsal.target.image
+    variables = [name_in_source(image, suspect) for suspect in guilty if isinstance(suspect, Symbol)]
+    buffers = [suspect for suspect in guilty if isinstance(suspect, int)]
+    constants = [pieces[number].form.name for number in buffers if number not in conditions.kept]
+    blanks = [pieces[number].form.name for number in buffers if number in conditions.kept]
+
+    places = [f"the variable {name}" for name in variables] + [f"the buffer {name}" for name in constants + blanks]
+    state = variables + constants
+    if not 0 < len(places) <= _MOST_NAMED:
+        places = ["memory that could not be named, such as the heap or a peripheral"]
+        state = []
+    remedies = ["if the caller clears it, say so with fill=0"] if blanks else []
+    reset = "reset it in each prediction; if it is meant to be remembered, pass stream=True"
+    if state:
+        already_named = [variable.name for variable in conditions.restored]
+        remedies.append(f"{reset}, or make the model with state={already_named + state}")
+    elif not blanks:
+        remedies.append(reset)
+    return f"what an earlier prediction left in {' and '.join(places)}", remedies
+
+
+class _Cures:
+    """Looks for the few suspects that *cure* an attempt: it passes if they are put back before each row."""
+
+    def __init__(self, reruns: Reruns, attempt: Attempt) -> None:
+        self._attempt = attempt
+        self._tries = _Tries(reruns)
+
+    def find(self, suspects: list[_Suspect]) -> list[_Suspect]:
+        """Return as few of the suspects as cure the attempt, or none.
+
+        A board may have no room to restore all at once, or may not survive it, so halves are tried too.
+        """
+        if suspects and self._cure(suspects):
+            return self._narrow(suspects, [])
+        if len(suspects) < 2 or self._tries.spent:
+            return []
+        middle = len(suspects) // 2
+        return self.find(suspects[:middle]) or self.find(suspects[middle:])
+
+    def _narrow(self, suspects: list[_Suspect], given: list[_Suspect]) -> list[_Suspect]:
+        """Return as few of the suspects as cure the attempt together with `given`. All of them are known to."""
+        if len(suspects) == 1:
+            return suspects
+        first = suspects[: len(suspects) // 2]
+        second = suspects[len(first) :]
+        for half in (first, second):
+            if self._cure(given + half):
+                return self._narrow(half, given)
+        needed = self._narrow(first, given + second)
+        return needed + self._narrow(second, given + needed)
+
+    def _cure(self, suspects: list[_Suspect]) -> bool:
+        conditions = self._attempt.conditions
         buffers = frozenset(suspect for suspect in suspects if isinstance(suspect, int))
         cleaner = replace(
             conditions,
@@ -182,65 +319,27 @@ def _blame_history(reruns: Reruns, problem: Problem) -> tuple[str, list[str]]:
             renewed=conditions.renewed | (buffers - conditions.kept),
             restored=(*conditions.restored, *(suspect for suspect in suspects if isinstance(suspect, Symbol))),
         )
-        return tries.goes_wrong(replace(attempt, conditions=cleaner)) is False
-
-    def narrow(suspects: list[_Suspect], given: list[_Suspect]) -> list[_Suspect]:
-        """As few of `suspects` as cure it beside `given`. All of them are known to."""
-        if len(suspects) == 1:
-            return suspects
-        first, second = suspects[: len(suspects) // 2], suspects[len(suspects) // 2 :]
-        for half in (first, second):
-            if cures(given + half):
-                return narrow(half, given)
-        needed = narrow(first, given + second)
-        return needed + narrow(second, given + needed)
-
-    def find(suspects: list[_Suspect]) -> list[_Suspect]:
-        """A board may have no room to restore all at once, or may not survive it, so parts are tried too."""
-        if suspects and cures(suspects):
-            return narrow(suspects, [])
-        if len(suspects) < 2 or tries.spent:
-            return []
-        return find(suspects[: len(suspects) // 2]) or find(suspects[len(suspects) // 2 :])
-
-    guilty = find(_suspects(reruns, attempt))
-    variables = [_plain_name(reruns, suspect) for suspect in guilty if isinstance(suspect, Symbol)]
-    blanks = [pieces[suspect].form.name for suspect in guilty if suspect in conditions.kept]
-    constants = [pieces[s].form.name for s in guilty if isinstance(s, int) and s not in conditions.kept]
-    places = [f"the variable {name}" for name in variables] + [f"the buffer {name}" for name in constants + blanks]
-    if not places or len(places) > 8:
-        places = ["memory that could not be named, such as the heap or a peripheral"]
-        variables = constants = []
-    remedies = ["if the caller clears it, say so with fill=0"] * bool(blanks)
-    if variables or constants or not blanks:
-        named = [variable.name for variable in conditions.restored] + variables + constants
-        listed = f", or make the model with state={named}" if variables or constants else ""
-        remedies.append(f"reset it in each prediction; if it is meant to be remembered, pass stream=True{listed}")
-    return f"what an earlier prediction left in {' and '.join(places)}", remedies
-
-
-def _plain_name(reruns: Reruns, variable: Symbol) -> str:
-    """As in the source, unless that is ambiguous. The suffix that GCC gives a static changes from build to build."""
-    alike = [other for other in reruns.rehearsal.target.image.variables() if variable.word in other.name]
-    is_unique = sum(other.word == variable.word for other in alike) == 1
-    return variable.word if is_unique and variable.word in variable.name.split(".") else variable.display_name
+        return self._tries.passes(replace(self._attempt, conditions=cleaner))
 
 
 def _suspects(reruns: Reruns, attempt: Attempt) -> list[_Suspect]:
-    """The buffers that last from row to row, then as many variables as a run can restore, the smallest first."""
-    rehearsal, conditions = reruns.rehearsal, attempt.conditions
-    suspects: list[_Suspect] = [
-        number
-        for number, piece in enumerate(rehearsal.bound.layout.pieces)
-        if number in conditions.kept
-        or (piece.form.role is Role.CONSTANT and piece.form.by_pointer and number not in conditions.renewed)
-    ]
-    image, per_byte = rehearsal.target.image, rehearsal.target.costs.per_byte
-    room = min(_MOST_BYTES, 1 / per_byte if per_byte else _MOST_BYTES) / len(attempt.picks)
-    for symbol in sorted(image.variables(), key=lambda symbol: symbol.size):
-        if not any(prefix in symbol.name for prefix in _AGENT_PREFIXES):
-            room -= symbol.size
-            if room < 0 and symbol.size > 8:
+    """Return the buffers that last from row to row, then as many variables as a run can restore, the smallest first."""
+    target = reruns.rehearsal.target
+    conditions = attempt.conditions
+    suspects: list[_Suspect] = []
+    for number, piece in enumerate(reruns.rehearsal.bound.layout.pieces):
+        is_constant_buffer = piece.form.role is Role.CONSTANT and piece.form.by_pointer
+        if number in conditions.kept or (is_constant_buffer and number not in conditions.renewed):
+            suspects.append(number)
+
+    bytes_per_run: float = _MOST_RESTORED_BYTES
+    if target.costs.per_byte:
+        bytes_per_run = min(bytes_per_run, 1 / target.costs.per_byte)  # what a board's line carries in a second
+    room = bytes_per_run / len(attempt.picks)
+    for variable in sorted(target.image.variables(), key=lambda variable: variable.size):
+        if not any(prefix in variable.name for prefix in _AGENT_PREFIXES):
+            room -= variable.size
+            if room < 0 and variable.size > _SMALL_VARIABLE_BYTES:
                 break
-            suspects.append(replace(symbol, address=symbol.address % (1 << 8 * image.word_bytes)))
+            suspects.append(at_data_address(target.image, variable))
     return suspects

@@ -1,13 +1,14 @@
-"""Do the emulator and a board compute the same, and how far off are the modelled cycles?"""
+"""The check that the emulator and a board compute the same, which also measures the error of the modelled cycles."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from harness.checks.failure import show
+from harness.checks.formatting import show
+from harness.checks.rerun import rows_with_other_bits
+from harness.checks.rule import Explanation, Rule, Ruling
 from harness.checks.run import run_check
-from harness.checks.trial import MessageLines, Rule, Ruling
 from harness.errors import HarnessError
 from harness.target.capability import Capability
 from harness.target.listening import Batch
@@ -17,13 +18,13 @@ from harness.target.results import Results
 
 @dataclass(repr=False)
 class CountComparison:
-    """Errors are the emulator's count less the board's, as a share of the board's."""
+    """How far the emulator's counts are from a board's. An error is their difference, as a share of the board's."""
 
     inputs_tried: int
     unit: str  # "cycles", or "instructions" where the board counts those
-    mean_error: float  # of their sizes
-    worst_error: float
-    source: str
+    mean_error: float  # whatever its sign
+    worst_error: float  # positive if the emulator counts too many
+    source: str  # the board, and where its cycles come from
 
     def __repr__(self) -> str:
         return (
@@ -41,15 +42,15 @@ def cross_check(emulated: Model, on_board: Model, *, stream: bool = False, **opt
     unit = on_board.target.unit
     if unit is None:
         raise HarnessError(f"{on_board.target.name} counts nothing; compare its outputs with assert_agrees")
-    rule = _Same(emulated, on_board, unit, stream)
+    rule = _SameOutputs(emulated, on_board, unit, stream)
     tried = run_check(on_board, rule, stream=stream, **options).inputs_tried
     source = f"{on_board.target.name}, whose cycles are {on_board.target.cycle_source}"
     return CountComparison(tried, unit, rule.total_error / tried, rule.worst_error, source)
 
 
 @dataclass
-class _Same(Rule):
-    """Equal bytes from both targets. It also adds up how far their counts differ."""
+class _SameOutputs(Rule):
+    """Requires equal bytes from both targets, and adds up how far their counts differ."""
 
     emulated: Model
     on_board: Model
@@ -61,18 +62,17 @@ class _Same(Rule):
     call: str = "harness.cross_check(emulated, on_board"
 
     def judge(self, batch: Batch, results: Results, counts: bool) -> Ruling:
-        ours = self.emulated.stream(*batch) if self.stream else self.emulated.run(*batch)
-        pairs = list(zip(ours.outputs, results.outputs, strict=True))
-        differs = np.any([(a.view(np.uint8) != b.view(np.uint8)).reshape(len(a), -1).any(1) for a, b in pairs], axis=0)
-        errors = getattr(ours, self.unit) / results.counts - 1
+        emulated = self.emulated.stream(*batch) if self.stream else self.emulated.run(*batch)
+        differs = np.any(list(map(rows_with_other_bits, emulated.outputs, results.outputs)), axis=0)
+        errors = getattr(emulated, self.unit) / results.counts - 1
         if counts:
             self.total_error += float(abs(errors).sum())
             self.worst_error = max(self.worst_error, float(errors.min()), float(errors.max()), key=abs)
 
-        def explain(row: int) -> tuple[str, MessageLines]:
+        def explain(row: int) -> Explanation:
             lines = [
-                (label, "; ".join(show(pair[i][row]) for pair in pairs))
-                for i, label in enumerate(("emulator", "board"))
+                (label, "; ".join(show(output[row]) for output in side.outputs))
+                for label, side in (("emulator", emulated), ("board", results))
             ]
             return f"{self.on_board.name} gives other outputs than on {self.emulated.target.name}", lines
 

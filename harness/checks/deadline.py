@@ -1,4 +1,8 @@
-"""Turn a budget in seconds into cycles. It is a claim about a chip, and is refused where the model cannot back it."""
+"""Turn a budget in seconds into one in cycles.
+
+Such a budget is a claim about a chip at a clock. It is refused where the counts cannot back it, which is mostly where
+the flash would need wait states that were not counted.
+"""
 
 from fractions import Fraction
 from typing import NamedTuple
@@ -14,26 +18,34 @@ _INSTANT_FLASH_HZ = 24e6  # most microcontrollers' flash needs wait states above
 
 
 class Deadline(NamedTuple):
+    """A budget in seconds, as cycles of a clock."""
+
     clock_hz: float
     cycles: int  # a prediction that takes more is late
     margin: float  # the share of those that must be left over
-    is_own_margin: bool  # the test has given it; otherwise it is the model's error
+    is_own_margin: bool  # whether the test has given it; otherwise it is the cycle model's error
 
     @property
     def sure_cycles(self) -> int:
+        """The most cycles that a prediction may take and still leave the margin."""
         return int(self.cycles * (1 - Fraction(str(self.margin))))
 
 
 def deadline_on(
     device: Device, seconds: float, clock_hz: float | None, margin: float | None, wait_states: int | None
 ) -> Deadline:
-    core = device.modelled if isinstance(device, Target) else None
-    counted_at_hz = device.counted_at_hz if isinstance(device, Target) and not core else None
+    """Return the deadline that these arguments of `assert_budget` set on a device, or raise if it cannot be judged."""
+    core = None  # whose cycle model gives the counts
+    counted_at_hz = None  # the clock of a board that counts
+    if isinstance(device, Target):
+        core = device.modelled
+        counted_at_hz = None if core else device.counted_at_hz
     if wait_states not in (None, 0):
         raise HarnessError(f"wait_states can only state that there are none, got {wait_states!r}; name a chip instead")
     if margin is not None and margin >= 1:
         raise HarnessError(f"margin is the share of the time to leave over, such as 0.05; got {margin!r}")
-    clock_hz = clock_hz or (core.clock_hz if core and core.chip else None)
+    if clock_hz is None and core and core.chip:
+        clock_hz = core.clock_hz
     if clock_hz is None:
         raise HarnessError("a budget in seconds needs the core's clock; pass clock_hz=, such as 48e6, or name a chip")
     if core and core.chip:
@@ -47,11 +59,12 @@ def deadline_on(
         )
     cycles = int(Fraction(str(seconds)) * Fraction(str(clock_hz)))  # in decimal, or 0.29 s at 100 Hz would come to 28
     if margin is not None:
-        return Deadline(clock_hz, cycles, margin, True)
-    return Deadline(clock_hz, cycles, error_of(core) if core else 0, False)
+        return Deadline(clock_hz, cycles, margin, is_own_margin=True)
+    return Deadline(clock_hz, cycles, error_of(core) if core else 0, is_own_margin=False)
 
 
 def _check_chip(core: Core, clock_hz: float) -> None:
+    """Refuse a clock that the chip cannot reach, or at which its flash needs more wait states than are counted."""
     chip = core.chip
     assert chip is not None
     asked = f"{clock_hz / 1e6:g} MHz"
@@ -59,7 +72,8 @@ def _check_chip(core: Core, clock_hz: float) -> None:
         raise HarnessError(
             f"{chip.name} runs at up to {chip.top_clock_hz / 1e6:g} MHz, not at {asked}; correct clock_hz"
         )
-    if core.flash.wait_states >= (needed := chip.wait_states_at(clock_hz)):
+    needed = chip.wait_states_at(clock_hz)
+    if core.flash.wait_states >= needed:
         return
     if core.flash.wait_states == chip.wait_states_at(core.clock_hz or clock_hz):
         advice = f'name the chip as "{chip.name}-{clock_hz / 1e6:g}mhz"'
@@ -72,6 +86,7 @@ def _check_chip(core: Core, clock_hz: float) -> None:
 
 
 def _unknown_memory(core: Core, clock_hz: float) -> HarnessError:
+    """Return the error for a clock at which nothing says how long the memory takes."""
     asked = f"{clock_hz / 1e6:g} MHz"
     if core.clock_hz:
         return HarnessError(

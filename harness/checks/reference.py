@@ -5,112 +5,59 @@ from typing import Any
 
 import numpy as np
 
-from harness.calling.values import Array
-from harness.checks.trial import check_model
+from harness.calling.values import Array, Output
 from harness.errors import HarnessError
 from harness.target.listening import Batch
 from harness.target.model import Model
 
-_ROUNDING = 2e-3  # of the largest output; np.sqrt gives float16 for bytes
-_MOST_TIPPED = 0.01  # the share of values that such rounding may move by a step
-
-
-def comparable(model: Model) -> Model:
-    """The model to compare. A function that gives nothing back can only have worked in place."""
-    check_model(model)
-    model = model if model.outputs else model.in_place()
-    if not model.outputs:
-        raise HarnessError(f"{model.name} returns nothing and has no Output; give the model an Output to compare")
-    return model
+_MOST_GOAL_ELEMENTS = 128  # of the outputs, whose extremes a search climbs to
 
 
 def expected_outputs(model: Model, reference: Callable[..., Any], batch: Batch) -> list[Array]:
+    """Return the reference's array for each of the model's outputs."""
     return expected_by_layer(model, reference, batch)[-len(model.outputs) :]
 
 
 def expected_by_layer(model: Model, reference: Callable[..., Any], batch: Batch) -> list[Array]:
-    """The outputs of the model's layers, if the reference returns those, and then the model's own."""
-    given = reference(*(array.copy() for array in batch))  # it may write to its arguments
-    rows = len(batch[0])
+    """Return the reference's arrays for the outputs of the model's layers, if it gives those, then for the model's."""
+    returned = reference(*(array.copy() for array in batch))  # it may write to its arguments
     specs = [*model.layer_outputs, *model.outputs]
-    if not (isinstance(given, tuple) and len(given) == len(specs)):
+    if not (isinstance(returned, tuple) and len(returned) == len(specs)):
         specs = model.outputs
-    count = len(specs)
-    is_miscounted = not (isinstance(given, tuple | list) and len(given) == count)
-    if is_miscounted and (count > 1 or (model.layers and isinstance(given, tuple))):
-        layers = f", after the {len(model.layer_outputs)} of its layers or alone" * bool(model.layers)
-        raise HarnessError(f"{model.name} has {count} outputs; return a tuple of as many from the reference{layers}")
-    arrays = []
-    for spec, values in zip(specs, given if count > 1 else [given], strict=True):
-        try:
-            array = np.ma.filled(values.astype(float), np.nan) if np.ma.isMaskedArray(values) else np.asarray(values)
-        except ValueError:
-            array = np.array(None)
-        if array.dtype.kind not in "biuf":
-            raise HarnessError(f"the reference must return an array of real numbers, got {values!r:.60}")
-        if array.shape != (rows, *spec.shape):
-            raise HarnessError(
-                f"the reference returned shape {array.shape} for {rows:,} input(s), but the output of "
-                f"{model.name} has shape {(rows, *spec.shape)}; return one row per input"
-            )
-        arrays.append(array)
-    return arrays
-
-
-def wrapped_rows(model: Model, reference: Callable[..., Any], batch: Batch) -> tuple[Array, list[Array], list[Array]]:
-    """Where the reference wraps in its inputs' own integer types; then its outputs for those types, and for int64.
-
-    A reference that needs its exact types, as one that hands their bytes to a library does, raises an error on wider
-    ones, or gives something else on each. That is no sign of wrapping.
-    """
-    nothing: tuple[Array, list[Array], list[Array]] = np.empty(0, int), [], []
-    narrow = [array.dtype.kind in "iu" and array.itemsize < 8 for array in batch]
-    if not any(narrow):
-        return nothing
-
-    def widened(dtype: Any) -> list[Array] | None:
-        wide = tuple(
-            array.astype(dtype) if dtype and is_narrow else array
-            for array, is_narrow in zip(batch, narrow, strict=True)
+    has_one_for_each = isinstance(returned, tuple | list) and len(returned) == len(specs)
+    should_be_tuple = len(specs) > 1 or (model.layers and isinstance(returned, tuple))
+    if should_be_tuple and not has_one_for_each:
+        layers = f", after the {len(model.layer_outputs)} of its layers or alone" if model.layers else ""
+        raise HarnessError(
+            f"{model.name} has {len(specs)} outputs; return a tuple of as many from the reference{layers}"
         )
-        try:
-            with np.errstate(all="ignore"):
-                return expected_outputs(model, reference, wide)
-        except Exception:
-            return None
-
-    if (exact := widened(np.int64)) is None:
-        return nothing
-    own = widened(None)
-    if own is None or not (wraps := _differing_rows(model, own, exact)).any():
-        return nothing
-    # Arithmetic gives the same in the other byte order, or where that is refused, as floats. Reading bytes does not.
-    witness = widened(np.dtype(np.int64).newbyteorder()) or widened(np.float64)
-    if witness and _differing_rows(model, witness, exact).any():
-        return nothing
-    return np.flatnonzero(wraps), own, exact
+    parts = returned if len(specs) > 1 else [returned]
+    return [_as_output(model, spec, part, len(batch[0])) for spec, part in zip(specs, parts, strict=True)]
 
 
-def _differing_rows(model: Model, first: list[Array], second: list[Array]) -> Array:
-    """NumPy computes on narrow integers with narrow floats, so rounding may differ. That is left out.
-
-    Such rounding is small beside the output's size, or else it tips a few quantised values by one step.
-    """
-    differs = np.zeros(len(first[0]), bool)
-    for spec, one, other in zip(model.outputs, first, second, strict=True):
-        with np.errstate(all="ignore"):
-            gaps = np.nan_to_num(abs(one.astype(np.float64) - other)).reshape(len(one), -1)
-        rounding = 0 if other.dtype.kind != "f" else _ROUNDING * abs(other[np.isfinite(other)]).max(initial=0)
-        step = 0 if spec.dtype.kind == "f" or (gaps > rounding).mean() > _MOST_TIPPED else 1.01 * abs(spec.scale)
-        differs |= (gaps > max(rounding, step)).any(1)
-    return differs
+def _as_output(model: Model, spec: Output, values: Any, rows: int) -> Array:
+    """Return one of the reference's values as an array. A masked element becomes NaN, which agrees with nothing."""
+    try:
+        array = np.ma.filled(values.astype(float), np.nan) if np.ma.isMaskedArray(values) else np.asarray(values)
+    except ValueError:  # rows of different lengths
+        array = None
+    if array is None or array.dtype.kind not in "biuf":
+        raise HarnessError(f"the reference must return an array of real numbers, got {values!r:.60}")
+    if array.shape != (rows, *spec.shape):
+        raise HarnessError(
+            f"the reference returned shape {array.shape} for a batch of {rows:,}, but the output of "
+            f"{model.name} has shape {(rows, *spec.shape)}; return one row per input"
+        )
+    return array
 
 
 def decide(decision: Callable[..., Any], outputs: list[Array]) -> Array:
-    decisions, rows = np.asarray(decision(*(output.copy() for output in outputs))), len(outputs[0])
+    """Return the user's decision for each row of these outputs."""
+    rows = len(outputs[0])
+    decisions = np.asarray(decision(*(output.copy() for output in outputs)))
     if decisions.shape[:1] != (rows,) or not decisions.size:
         raise HarnessError(
-            f"the decision returned shape {decisions.shape} for {rows:,} row(s); "
+            f"the decision returned shape {decisions.shape} for a batch of {rows:,}; "
             "return one decision per row, as lambda y: y.argmax(axis=1) does"
         )
     return decisions
@@ -119,21 +66,36 @@ def decide(decision: Callable[..., Any], outputs: list[Array]) -> Array:
 def changed_decisions(
     decision: Callable[..., Any], ours: Array, theirs: Array, expected: list[Array], margin: float
 ) -> Array:
-    """Which rows differ, but for those where moving one value of the reference by `margin` would mend it."""
-    changed: Array = ours != theirs
-    if changed.ndim > 1:
-        changed = np.asarray(changed.reshape(len(ours), -1).any(1))
-    for number, output in enumerate(expected if margin else ()):
-        for index, step in np.ndindex(output[0].size, 2):
-            if not len(rows := np.flatnonzero(changed)):
-                return changed
-            moved = [array[rows].astype(np.float64, order="C") for array in expected]
-            moved[number].reshape(len(rows), -1)[:, index] += -margin if step else margin
-            changed[rows] = (decide(decision, moved) != ours[rows]).reshape(len(rows), -1).any(1)
+    """Return which rows the firmware decides (`ours`) otherwise than the reference does (`theirs`).
+
+    A row is forgiven if moving one value of the reference's outputs, `expected`, by `margin` gives our decision.
+    """
+    changed = _rows_that_differ(ours, theirs)
+    if not margin:
+        return changed
+    for number, output in enumerate(expected):
+        for element in range(output[0].size):
+            for step in (margin, -margin):
+                rows = np.flatnonzero(changed)
+                if not len(rows):
+                    return changed
+                moved = [array[rows].astype(np.float64, order="C") for array in expected]
+                moved[number].reshape(len(rows), -1)[:, element] += step
+                changed[rows] = _rows_that_differ(decide(decision, moved), ours[rows])
     return changed
 
 
-def by_element(arrays: list[Array], stride: int = 1) -> Array:
-    """One row for every `stride` elements of the outputs, and one column per prediction."""
-    flat = [array.reshape(len(array), -1) for array in arrays]
-    return np.ascontiguousarray((flat[0] if len(flat) == 1 else np.hstack(flat))[:, ::stride].T, np.float64)
+def _rows_that_differ(first: Array, second: Array) -> Array:
+    differs = first != second
+    return np.asarray(differs.reshape(len(differs), -1).any(1) if differs.ndim > 1 else differs)
+
+
+def by_element(outputs: list[Array], stride: int | None = None) -> Array:
+    """Return every `stride`-th element of the outputs as floats, with one column for each prediction.
+
+    By default the stride leaves as many elements as a search can take for goals.
+    """
+    flat = [output.reshape(len(output), -1) for output in outputs]
+    elements = flat[0] if len(flat) == 1 else np.hstack(flat)
+    stride = stride or -(-elements.shape[1] // _MOST_GOAL_ELEMENTS)
+    return np.ascontiguousarray(elements[:, ::stride].T, np.float64)

@@ -1,282 +1,317 @@
 """The guided search: a broad spread of inputs first, then climbing from the best of them.
 
-An input here is one flattened row per Input. For a stream, that row holds a whole sequence.
+An input here is one flattened row for each Input. For a stream, that row holds a whole sequence. The climb goes in
+*turns*, each of which follows slopes, mutates one *round* of inputs, and now and then looks for boundaries. `rule`
+defines goals and labels, `candidates` rails and corners, and `corpus` the best and the novel inputs.
 """
 
 import itertools
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from harness.calling.values import Array
-from harness.checks.candidates import Candidates
+from harness.checks.candidates import Candidates, split_by_input
+from harness.checks.corpus import Corpus, Seen
+from harness.checks.rule import Ruling
 from harness.checks.signs import aligned_inputs
-from harness.checks.trial import Found, Trial
-from harness.errors import Fault
+from harness.checks.trial import Found, Trial, failed_rows
 from harness.target.listening import Batch
 
+# A search is cut into about this many rounds. Each batch costs some Python, though, whatever its size. So where rows
+# are quick, a round grows until its rows take as long as that, as far as the fewest rounds allow.
+_USUAL_ROUNDS = 96
+_FEWEST_ROUNDS = 24
+_SECONDS_PER_BATCH = 5e-4  # nominal
+_MOST_ROUND_ROWS = 4096
+_MOST_ROUND_VALUES = 1 << 20
+
+# The most that each step may take of a search's inputs.
+_SPREAD_SHARE = 1 / 6
+_CORNER_SHARE = 1 / 8
+_PROBE_SHARE = 1 / 6
+_LEAP_SHARE = 1 / 8
+_MOST_SPREAD_INPUTS = 1 << 15
 _MOST_CORNERS = 20_000
-_MOST_LABELS = 64  # past this many different values, a new one is no news
-# These bound the memory that large inputs take. Both count elements of inputs.
-_MOST_GOAL_VALUES = 1 << 22  # of the best inputs, one for each goal
-_MOST_NOVEL_VALUES = 1 << 24
+_SHORT_LEAPS = 64  # inputs in each turn
+
+_FEWEST_PROBES_PER_ELEMENT = 48  # if a search cannot afford so many, the reference is asked for the slopes instead
+_PAIRS_PER_ROUND = 1 / 16  # of a round's parents and children, those between which a boundary is looked for
+_MOST_TURNS_BETWEEN_BOUNDARIES = 8
+_MOST_GOAL_VALUES = 1 << 22  # elements of the best inputs together, which bounds the memory that large ones take
+_FEWEST_GOALS = 5
 
 
 class _Spent(Exception):
-    pass
-
-
-class _Seen(NamedTuple):
-    goals: Array  # one row per goal, one column per input; larger is more suspicious
-    labels: Array  # likewise: the instructions run, then some outputs
-    new_branches: Array
+    """Ends the search once its allowance of rows is used up."""
 
 
 def search(
-    trial: Trial, rng: np.random.Generator, length: int | None, allowed: Callable[[], int], effort: float
-) -> None:
-    """Raise `Found` at the first failure. `allowed` gives the rows that may yet run, and `length` is a stream's."""
+    trial: Trial, rng: np.random.Generator, length: int | None, rows_left: Callable[[], int], effort: float
+) -> Found | None:
+    """Return the first failure that the search finds, if any. For a stream, `length` is the rows in one sequence."""
     target = trial.model.target
     target.forget_branches()
-    state = _Search(trial, rng, length, allowed)
+    state = _Search(trial, rng, length, rows_left)
     try:
         target.searching = True
         with np.errstate(all="ignore"):
             state.spread(effort)
             for turn in itertools.count():
-                state.follow_slopes(turn)
-                state.find_boundaries(turn, *state.mutate())
+                state.climb(turn)
+    except Found as found:
+        return found
     except _Spent:
         pass
     finally:
         target.searching = False
+    return None
 
 
 class _Search:
-    """The inputs worth varying, and the ways to vary them."""
+    """The ways to make new inputs from those in the corpus. Each raises `Found` or `_Spent` to end the search."""
 
-    def __init__(self, trial: Trial, rng: np.random.Generator, length: int | None, allowed: Callable[[], int]) -> None:
+    def __init__(
+        self, trial: Trial, rng: np.random.Generator, length: int | None, rows_left: Callable[[], int]
+    ) -> None:
         self._trial = trial
         self._rng = rng
         self._length = length
-        self._allowed = allowed
-        lead = (length,) if length else ()
-        self._spaces = [Candidates(spec, lead + spec.shape, rng) for spec in trial.model.inputs]
-        self._size = sum(space.size for space in self._spaces)
-        self._best: Batch = ()  # one input per goal
-        self._best_goals = np.empty(0)
-        self._novel: list[Batch] = []  # inputs that reached a new branch or a new label
-        self._uses: list[int] = []  # of each of those: how many like it have run
-        self._labels: dict[int, set[float]] = {}
-        self._total = 0  # how many inputs the search may run
-        self._most_goals = max(_MOST_GOAL_VALUES // self._size, 5)
+        self._rows_left = rows_left
+        sequence = (length,) if length else ()
+        self._spaces = [Candidates(spec, sequence + spec.shape, rng) for spec in trial.model.inputs]
+        self._size = sum(space.size for space in self._spaces)  # elements of one input
+        self._corpus = Corpus(self._size)
+        self._most_goals = max(_MOST_GOAL_VALUES // self._size, _FEWEST_GOALS)
+        self._constants: set[int] = set()  # of the code that has run
+        # These two are set once the first inputs have shown what one costs.
+        self._total = 0  # inputs that the search may run
+        self._round = 0  # inputs in a round
 
     def spread(self, effort: float) -> None:
-        for corner in range(3):  # all zero, all low, all high; these also tell what a row costs
-            self._try(tuple(space.corner(corner) for space in self._spaces))
-        self._total = self._allowed() // (self._length or 1)
-        if self._length is None and self._size > self._total // 48:  # `follow_slopes` would take too many of the runs
+        """Try inputs that need no guidance: corners, the signs of a wide layer's weights, and fresh ones."""
+        all_alike = [space.all_alike() for space in self._spaces]
+        for row in range(len(all_alike[0])):  # one at a time, as a row may be slow
+            self._try(tuple(array[row : row + 1] for array in all_alike))
+        self._total = self._inputs_left()
+        self._round = self._round_size()
+        if self._length is None and self._size > self._total // _FEWEST_PROBES_PER_ELEMENT:
             for inputs in aligned_inputs(self._trial, self._spaces, self._rng, effort):
-                self._try(tuple(array[: max(self._total // 8, 2)] for array in inputs))
-        most = min(self._total // 8, _MOST_CORNERS)
-        for count in (7, 5, 3):  # every combination of as many corner values as there is room for
-            if self._size < 32 and count**self._size <= most:
-                self._try(self._combinations([s.corners_of(i)[:count] for s in self._spaces for i in range(s.size)]))
-                break
-        for _ in range(16):
-            self._try(tuple(space.fresh(self._round()) for space in self._spaces))
-            constants = self._trial.model.target.branch_constants()
+                self._try(tuple(array[: max(self._share(_LEAP_SHARE), 2)] for array in inputs))
+        self._try_corners()
+        for _ in range(max(min(self._share(_SPREAD_SHARE), _MOST_SPREAD_INPUTS) // self._round, 1)):
+            self._try(self._fresh(self._round))
+            self._learn_constants()
+
+    def climb(self, turn: int) -> None:
+        if not self._corpus.best:  # no input has met the precondition yet
+            self._try(self._fresh(self._round))
+            return
+        self._follow_slopes(turn)
+        parents = self._corpus.parents(self._rng, self._round)
+        children = self._mutated(parents)
+        labels = self._try(children).labels
+        # Each halving is a batch, which costs more than hundreds of quick rows. So large rounds save their pairs up.
+        turns = min(max(self._round // 256, 1), _MOST_TURNS_BETWEEN_BOUNDARIES)
+        if turn % turns == 0:
+            pairs = self._rng.permutation(self._round)[: max(int(turns * self._round * _PAIRS_PER_ROUND), 1)]
+            self._find_boundaries(_rows(children, pairs), _rows(parents, pairs), labels[:, pairs])
+            self._learn_constants()
+
+    def _inputs_left(self) -> int:
+        return self._rows_left() // (self._length or 1)
+
+    def _share(self, share: float) -> int:
+        return max(int(self._total * share), 1)
+
+    def _round_size(self) -> int:
+        worth_a_batch = int(_SECONDS_PER_BATCH / self._trial.seconds_per_row() / (self._length or 1))
+        inputs = max(self._total // _USUAL_ROUNDS, min(worth_a_batch, self._total // _FEWEST_ROUNDS))
+        return max(min(inputs, _MOST_ROUND_ROWS, _MOST_ROUND_VALUES // self._size), 2)
+
+    def _fresh(self, rows: int) -> Batch:
+        return tuple(space.fresh(rows) for space in self._spaces)
+
+    def _learn_constants(self) -> None:
+        constants = self._trial.model.target.branch_constants()
+        if constants != self._constants:
+            self._constants = set(constants)
             for space in self._spaces:
                 space.learn_constants(constants)
 
-    def mutate(self) -> tuple[Batch, Batch, _Seen]:
-        """Vary the best inputs, and the novel ones whose kind has run least."""
-        rows, rng = self._round(), self._rng
-        if not self._novel:  # no input has met the precondition yet
-            fresh = tuple(space.fresh(rows) for space in self._spaces)
-            return fresh, fresh, self._try(fresh)
-        weights = 1 / (np.array(self._uses) + 32.0) ** 2
-        picks = rng.choice(len(weights), rows // 2, p=weights / weights.sum())
-        self._uses = (self._uses + np.bincount(picks, minlength=len(weights))).tolist()
-        goals = np.where(
-            rng.random(rows - len(picks)) < 0.5, 0, rng.integers(0, len(self._best_goals), rows - len(picks))
-        )
-        novel = [np.concatenate(arrays) for arrays in zip(*self._novel, strict=True)]
-        parents = tuple(np.concatenate([new[picks], best[goals]]) for new, best in zip(novel, self._best, strict=True))
+    def _try_corners(self) -> None:
+        """Try every combination of as many of each element's corners as there is room for."""
+        most = min(self._share(_CORNER_SHARE), _MOST_CORNERS)
+        if self._size > most.bit_length():  # too many even for two corners each
+            return
+        for count in (7, 5, 3):
+            if count**self._size <= most:
+                corners = [space.corners_of(i)[:count] for space in self._spaces for i in range(space.size)]
+                grids = (grid.ravel() for grid in np.meshgrid(*corners, indexing="ij"))
+                self._try(tuple(np.stack(list(itertools.islice(grids, space.size)), 1) for space in self._spaces))
+                return
 
-        changed = rng.integers(0, len(parents), rows)
-        children = tuple(
-            np.where(
-                ((changed == i) | (rng.random(rows) < 0.1))[:, None], space.mutate(array, rng.permutation(array)), array
-            )
-            for i, (space, array) in enumerate(zip(self._spaces, parents, strict=True))
+    def _mutated(self, parents: Batch) -> Batch:
+        """Return a child of each parent, with one of its Inputs mutated, and each of the others one time in ten."""
+        rows = len(parents[0])
+        mutants = [
+            space.mutate(array, array.take(self._rng.permutation(rows), 0))
+            for space, array in zip(self._spaces, parents, strict=True)
+        ]
+        if len(parents) == 1:
+            return tuple(mutants)
+        chosen = self._rng.integers(0, len(parents), (rows, 1))
+        return tuple(
+            np.where((chosen == number) | (self._rng.random((rows, 1)) < 0.1), mutant, parent)
+            for number, (mutant, parent) in enumerate(zip(mutants, parents, strict=True))
         )
-        return parents, children, self._try(children)
 
-    def follow_slopes(self, turn: int) -> None:
-        """Move each element in turn to its farther rail, then move them all the way that helped each goal.
+    def _follow_slopes(self, turn: int) -> None:
+        """Probe each element of one input at its farther rail, then leap: move them all the way that helped each goal.
 
         That finds the input whose signs match a neuron's weights, which noise never does.
         """
-        rng = self._rng
-        if not self._best:
-            return
-        if turn % 3 == 2:
-            base = tuple(space.fresh(1) for space in self._spaces)
-        elif turn == 0:
-            base = tuple(s.spec.from_unit(rng.uniform(-0.01, 0.01, (1, s.size))) for s in self._spaces)
-        else:
-            goal = 0 if turn % 3 == 1 else rng.integers(len(self._best_goals))
-            base = tuple(array[goal : goal + 1].copy() for array in self._best)
-        far: list[Array] = []
-        near: list[Array] = []
+        base = self._base_for_slopes(turn)
+        far = []
+        near = []
         for space, array in zip(self._spaces, base, strict=True):
-            low, high = space.rails
-            is_high = array > low / 2 + high / 2
-            far.append(np.where(is_high, low, high))
-            near.append(np.where(is_high, high, low))
+            is_high = array > space.lows / 2 + space.highs / 2
+            far.append(np.where(is_high, space.lows, space.highs))
+            near.append(np.where(is_high, space.highs, space.lows))
+        gains = self._gains(base, far)
+        if not len(gains):
+            return
+        leaps = self._blend(self._blend(base, near, gains < 0), far, gains > 0)
+        whole = _rows(leaps, slice(self._share(_LEAP_SHARE)))
+        self._try(tuple(map(np.concatenate, zip(whole, self._short_leaps(base, leaps, gains), strict=True))))
 
-        # A large input is probed in part, and the rest keeps its value.
-        probed = rng.permutation(self._size)[: max(self._total // 6, 1)]
+    def _base_for_slopes(self, turn: int) -> Batch:
+        """Return quiet noise at first; then in turn the input nearest to failing, a fresh one, and any goal's best."""
+        if turn == 0:
+            return tuple(
+                space.spec.from_unit(self._rng.uniform(-0.01, 0.01, (1, space.size))) for space in self._spaces
+            )
+        if turn % 3 == 2:
+            return self._fresh(1)
+        goal = 0 if turn % 3 == 1 else int(self._rng.integers(len(self._corpus.best[0])))
+        return _rows(self._corpus.best, [goal])
+
+    def _gains(self, base: Batch, far: list[Array]) -> Array:
+        """Return how much each goal rises when each element alone moves to `far`, for the goals that move at all.
+
+        A large input is probed in part, and its other elements get a gain of 0.
+        """
+        probed = self._rng.permutation(self._size)[: self._share(_PROBE_SHARE)]
         level = self._try(base).goals
         if np.isneginf(level[0, 0]):  # outside the precondition
-            return
-        steps = range(0, len(probed), self._round())
-        masks = (probed[start : start + steps.step, None] == np.arange(self._size) for start in steps)
+            return np.empty((0, self._size))
+        heights = []
+        for start in range(0, len(probed), self._round):
+            one_each = probed[start : start + self._round, None] == np.arange(self._size)
+            heights.append(self._try(self._blend(base, far, one_each)).goals)
+        moved = np.hstack(heights)
         gains = np.zeros((len(level), self._size))
-        moved = np.hstack([self._try(self._blend(base, far, mask)).goals for mask in masks])
         gains[:, probed] = np.where(np.isneginf(moved), 0, np.nan_to_num(moved - level))
+        return np.asarray(gains[gains.any(1)])
 
-        gains = gains[gains.any(1)]
-        if len(gains):
-            leap = self._blend(self._blend(base, near, gains < 0), far, gains > 0)
-            self._try(tuple(array[: max(self._total // 8, 1)] for array in leap))
-            # Shorter leaps, for goals that do not rise all the way: fewer elements, or part of the distance.
-            picks = rng.integers(0, len(gains), min(self._round(), 64))
-            ranks = (-abs(gains[picks])).argsort(1).argsort(1)
-            part = self._blend(
-                base, [a[picks] for a in leap], ranks < self._size ** rng.uniform(0.2, 1.5, (len(picks), 1))
-            )
-            shares = np.minimum(rng.uniform(0, 2, (len(picks), 1)), 1)
-            self._try(
-                tuple(
-                    s.spec.nearest(b * (1 - shares) + p * shares)
-                    for s, b, p in zip(self._spaces, base, part, strict=True)
-                )
-            )
-
-    def find_boundaries(self, turn: int, parents: Batch, children: Batch, seen: _Seen) -> None:
-        """Halve the way between inputs that behave differently, down to neighbours. Off-by-one faults live there."""
-        # Each halving is a batch, which costs more than hundreds of quick rows. So a long search takes more at once.
-        period = max(self._round() // 256, 1)
-        if parents is children or turn % period:
-            return
-        picks = self._rng.permutation(len(parents[0]))[: max(period * self._round() // 16, 1)]
-        inside, outside = tuple(array[picks] for array in children), tuple(array[picks] for array in parents)
-        labels = seen.labels[:, picks]
-        # Half follow the path through the code, and half the edge of a level stretch of the output, such as a clamp.
-        ignored = (np.arange(len(labels))[:, None] > 0) & (self._rng.random(len(picks)) < 0.5)
-        open_ = ~((self._try(outside).labels == labels) | ignored).all(0)
-        for _ in range(8 * max(space.spec.dtype.itemsize for space in self._spaces)):
-            inside, outside = tuple(a[open_] for a in inside), tuple(a[open_] for a in outside)
-            labels, ignored = labels[:, open_], ignored[:, open_]
-            if not open_.any():
-                return
-            middle = tuple(map(_midpoint, inside, outside))
-            open_ = _differs(middle, inside) & _differs(middle, outside)
-            same = ((self._try(middle).labels == labels) | ignored).all(0)[:, None]
-            inside = tuple(np.where(same, m, a) for m, a in zip(middle, inside, strict=True))
-            outside = tuple(np.where(same, a, m) for m, a in zip(middle, outside, strict=True))
-
-    def _round(self) -> int:
-        return max(2, min(self._total // 96, 2048, (1 << 20) // self._size))
-
-    def _split(self, columns: Array) -> list[Array]:
-        return np.split(columns, np.cumsum([space.size for space in self._spaces[:-1]], dtype=int), axis=1)
-
-    def _combinations(self, columns: list[Array]) -> Batch:
-        picks = np.array(list(itertools.product(*(range(len(column)) for column in columns))))
-        values = (column[picks[:, i]] for i, column in enumerate(columns))
-        return tuple(np.stack(list(itertools.islice(values, space.size)), 1) for space in self._spaces)
-
-    def _blend(self, base: Batch, other: list[Array], mask: Array) -> Batch:
-        return tuple(map(np.where, self._split(mask), other, base))
-
-    def _try(self, inputs: Batch) -> _Seen:
-        rows, room = len(inputs[0]), self._allowed() // (self._length or 1)
-        shaped = tuple(array.reshape(rows, *space.shape) for space, array in zip(self._spaces, inputs, strict=True))
-        step = 1 if self._length else self._trial.chunk_rows()
-        parts = [self._run(tuple(a[i : min(i + step, room)] for a in shaped)) for i in range(0, min(rows, room), step)]
-        if rows > room:
-            raise _Spent
-        ran = [part for part, _ in parts if part]
-        valid = np.concatenate([mask for _, mask in parts])
-        if ran:
-            seen = _Seen(*(np.concatenate(arrays, -1) for arrays in zip(*ran, strict=True)))
-            self._remember(inputs if valid.all() else tuple(array[valid] for array in inputs), seen)
-            if valid.all():
-                return seen
-        # Inputs outside the precondition reach no goal, and all have the same label, so that its edge is a boundary.
-        whole = _Seen(
-            np.full((len(self._best_goals), rows), -np.inf), np.full((len(self._labels), rows), -1.0), np.zeros(rows)
+    def _short_leaps(self, base: Batch, leaps: Batch, gains: Array) -> Batch:
+        """Return leaps for goals that do not rise all the way: only the steepest elements move, or part of the way."""
+        count = min(self._round, _SHORT_LEAPS)
+        picks = self._rng.integers(0, len(gains), count)
+        ranks = (-abs(gains[picks])).argsort(1).argsort(1)
+        ends = self._blend(base, _rows(leaps, picks), ranks < self._size ** self._rng.uniform(0.2, 1.5, (count, 1)))
+        shares = np.minimum(self._rng.uniform(0, 2, (count, 1)), 1)
+        return tuple(
+            space.spec.nearest(start * (1 - shares) + end * shares)
+            for space, start, end in zip(self._spaces, base, ends, strict=True)
         )
-        for array, known in zip(whole, seen if ran else (), strict=False):
-            array[..., valid] = known
+
+    def _find_boundaries(self, inside: Batch, outside: Batch, labels: Array) -> None:
+        """Halve the way between pairs that behave differently, down to neighbours. Off-by-one faults live there.
+
+        `labels` are those of the inputs `inside`.
+        """
+        # Half follow the path through the code, and half the edge of a level stretch of the output, such as a clamp.
+        ignored = (np.arange(len(labels))[:, None] > 0) & (self._rng.random(labels.shape[1]) < 0.5)
+        is_open = ~((self._try(outside).labels == labels) | ignored).all(0)
+        for _ in range(8 * max(space.spec.dtype.itemsize for space in self._spaces)):
+            (pairs,) = is_open.nonzero()
+            if not len(pairs):
+                return
+            inside = _rows(inside, pairs)
+            outside = _rows(outside, pairs)
+            labels = labels[:, pairs]
+            ignored = ignored[:, pairs]
+            middle = tuple(map(_midpoint, inside, outside))
+            is_open = _differs(middle, inside) & _differs(middle, outside)
+            is_inside = ((self._try(middle).labels == labels) | ignored).all(0)[:, None]
+            inside = tuple(np.where(is_inside, new, old) for new, old in zip(middle, inside, strict=True))
+            outside = tuple(np.where(is_inside, old, new) for new, old in zip(middle, outside, strict=True))
+
+    def _blend(self, base: Batch, other: Sequence[Array], mask: Array) -> Batch:
+        """Return `other` where a mask over the elements of all Inputs is set, and `base` elsewhere."""
+        return tuple(map(np.where, split_by_input(self._spaces, mask), other, base))
+
+    def _try(self, inputs: Batch) -> Seen:
+        """Run inputs, offer them to the corpus, and return what was seen of each."""
+        count = len(inputs[0])
+        allowed = min(count, self._inputs_left())
+        shaped = tuple(array.reshape(count, *space.shape) for space, array in zip(self._spaces, inputs, strict=True))
+        step = 1 if self._length else self._trial.chunk_rows()
+        parts = []
+        is_valid = np.zeros(count, bool)
+        for start in range(0, allowed, step):
+            chunk = slice(start, min(start + step, allowed))
+            if part := self._run(_rows(shaped, chunk), is_valid[chunk]):
+                parts.append(part)
+        if allowed < count:
+            raise _Spent
+        if not parts:
+            return self._corpus.nothing_seen(count)
+        seen = parts[0] if len(parts) == 1 else Seen(*(np.hstack(arrays) for arrays in zip(*parts, strict=True)))
+        if is_valid.all():
+            self._corpus.add(inputs, seen)
+            return seen
+        self._corpus.add(_rows(inputs, is_valid), seen)
+        whole = self._corpus.nothing_seen(count)
+        for array, known in zip(whole, seen, strict=True):
+            array[..., is_valid] = known
         return whole
 
-    def _run(self, batch: Batch) -> tuple[_Seen | None, Array]:
-        """What was seen of the inputs that meet the precondition, and which those are."""
-        valid = np.zeros(len(batch[0]), bool)
-        batch, rows = self._trial.admit(tuple(array[0] for array in batch) if self._length else batch)
+    def _run(self, inputs: Batch, is_valid: Array) -> Seen | None:
+        """Run the inputs that meet the precondition, mark them in `is_valid`, and return what was seen of them.
+
+        Of a stream, this takes one sequence. Its rows outside the precondition are left out, and it reaches the
+        greatest goals and labels of any of the others.
+        """
+        batch, rows = self._trial.admit(tuple(array[0] for array in inputs) if self._length else inputs)
         if not len(batch[0]):
-            return None, valid
-        valid[slice(None) if rows is None or self._length else rows] = True
-        outcome = self._trial.run(batch, counts=True)
-        if failed := self._trial.failed_rows(outcome):
+            return None
+        is_valid[slice(None) if rows is None or self._length else rows] = True
+        ruling = self._trial.run(batch, counts=True)
+        if failed := failed_rows(ruling):
             raise Found(self._trial.case(batch, failed[0]))
-        assert not isinstance(outcome, Fault)
-        goals, labels, new = outcome.goals(), outcome.labels(), outcome.results.new_branches
+        assert isinstance(ruling, Ruling)
+        goals = ruling.goals()
         if len(goals) > self._most_goals:  # the first is nearness to failing, and the last two are cycles and stack
             goals = goals[[*np.linspace(0, len(goals) - 3, self._most_goals - 2, dtype=int), -2, -1]]
+        labels = ruling.labels()
+        new_branches = ruling.results.new_branches
         if self._length:
-            return _Seen(goals.max(1, keepdims=True), labels.max(1, keepdims=True), new.sum(keepdims=True)), valid
-        return _Seen(goals, labels, new), valid
+            return Seen(goals.max(1, keepdims=True), labels.max(1, keepdims=True), new_branches.sum(keepdims=True))
+        return Seen(goals, labels, new_branches)
 
-    def _remember(self, inputs: Batch, seen: _Seen) -> None:
-        if not self._best:
-            self._best = tuple(np.repeat(array[:1], len(seen.goals), 0) for array in inputs)
-            self._best_goals = np.full(len(seen.goals), -np.inf)
-        better = seen.goals.max(1) >= self._best_goals  # a tie moves too, which crosses level ground
-        winners = seen.goals[better][:, ::-1].argmax(1)
-        self._best_goals[better] = seen.goals[better].max(1, initial=-np.inf)
-        for best, array in zip(self._best, inputs, strict=True):
-            best[better] = array[::-1][winners]
 
-        instructions = seen.labels[0]
-        news = {
-            int(row): int((instructions == instructions[row]).sum()) for row in np.flatnonzero(seen.new_branches)[:64]
-        }
-        for number, column in enumerate(seen.labels):
-            known = self._labels.setdefault(number, set())
-            if len(known) <= _MOST_LABELS:
-                values, rows, counts = (a.tolist() for a in np.unique(column, return_index=True, return_counts=True))
-                if len(known | set(values)) <= _MOST_LABELS:
-                    news |= {
-                        row: count for value, row, count in zip(values, rows, counts, strict=True) if value not in known
-                    }
-                known.update(values)
-        self._novel += [tuple(array[row : row + 1].copy() for array in inputs) for row in news]
-        self._uses += news.values()
-        most = max(_MOST_NOVEL_VALUES // self._size, 4)
-        del self._novel[:-most], self._uses[:-most]
+def _rows(inputs: Batch, index: Array | slice | list[int]) -> Batch:
+    return tuple(array[index] for array in inputs)
 
 
 def _midpoint(first: Array, second: Array) -> Array:
+    """Return the values halfway between two arrays, computed so that nothing overflows."""
     if first.dtype.kind == "f":
         return np.clip(first / 2 + second / 2, np.minimum(first, second), np.maximum(first, second))
     return np.asarray((first >> 1) + (second >> 1) + (first & second & 1), first.dtype)
 
 
 def _differs(first: Batch, second: Batch) -> Array:
-    return np.asarray(np.any([(a != b).any(1) for a, b in zip(first, second, strict=True)], axis=0))
+    return np.asarray(np.any([(one != other).any(1) for one, other in zip(first, second, strict=True)], axis=0))

@@ -1,5 +1,9 @@
-"""Move a failing input towards zero, within its bounds, for as long as it still fails."""
+"""Move a failing input towards zero, within its bounds, for as long as it still fails.
 
+Where the bounds leave out zero, the value nearest to it takes its place.
+"""
+
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,18 +13,22 @@ from harness.calling.values import Array, Input
 from harness.checks.trial import Trial
 from harness.target.listening import Batch
 
-# The seconds are nominal, not timed, so that one failure shrinks to one input on any machine.
-MAX_SECONDS, _MAX_RUNS = 10, 4000
+MAX_SECONDS = 10  # nominal and not timed, so that one failure shrinks to one input on any machine
+_MAX_RUNS = 4000
+_MOST_CANDIDATES = 256  # in one run
+_FEWEST_STEPS = 4  # between zero and a value, however few candidates a run takes
 
 
 class _Spent(Exception):
-    pass
+    """Ends the shrinking once its time or its runs are used up."""
 
 
 def shrink(trial: Trial, case: Batch) -> Batch:
+    """Return the simplest case that was found to fail as well."""
     shrinker = _Shrinker(trial, case)
-    try:
-        while True:
+    before = None
+    with contextlib.suppress(_Spent):
+        while shrinker.case is not before:
             before = shrinker.case
             if trial.stream:
                 shrinker.drop_rows()
@@ -28,20 +36,21 @@ def shrink(trial: Trial, case: Batch) -> Batch:
                 shrinker.clear_spans(number)
             for number in range(len(case)):
                 shrinker.lower_values(number)
-            if shrinker.case is before:
-                return before
-    except _Spent:
-        return shrinker.case
+    return shrinker.case
 
 
 class _Shrinker:
+    """Holds the simplest failing case so far. Its methods try simpler ones, and take an Input by its `number`."""
+
     def __init__(self, trial: Trial, case: Batch) -> None:
         self.case = case
         self._trial = trial
-        self._last_second, self._runs_left = trial.seconds + MAX_SECONDS, _MAX_RUNS
-        self._width = 1 if trial.stream else min(256, max(1, trial.chunk_rows() // 8))  # candidates per run
+        self._last_second = trial.seconds + MAX_SECONDS
+        self._runs_left = _MAX_RUNS
+        self._per_run = 1 if trial.stream else min(_MOST_CANDIDATES, max(1, trial.chunk_rows() // 8))  # candidates
 
     def drop_rows(self) -> None:
+        """Leave ever shorter spans of rows out of a sequence. The last row, which fails, stays."""
         for span in _halvings(len(self.case[0])):
             start = 0
             while start + span < len(self.case[0]):
@@ -49,38 +58,43 @@ class _Shrinker:
                     start += span
 
     def clear_spans(self, number: int) -> None:
+        """Set ever shorter spans of one Input's elements to zero."""
         spec = self._trial.model.inputs[number]
         for span in _halvings(self.case[number].size):
             start = 0
             while True:
                 flat = self.case[number].ravel()
-                zeros = np.tile(_simplest(spec), flat.size // spec.size)
-                starts = np.unique(np.flatnonzero(flat[start:] != zeros[start:]) // span)[: self._width] * span + start
+                zeros = np.tile(_zeros(spec), flat.size // spec.size)
+                uncleared_spans = np.unique(np.flatnonzero(flat[start:] != zeros[start:]) // span)
+                starts = start + span * uncleared_spans[: self._per_run]
                 if not len(starts):
                     break
                 candidates = np.tile(flat, (len(starts), 1))
                 for candidate, first in zip(candidates, starts, strict=True):
                     candidate[first : first + span] = zeros[first : first + span]
-                chosen = self._try(number, candidates)
-                start = starts[-1 if chosen is None else chosen] + span
+                adopted = self._try(number, candidates)
+                start = starts[-1 if adopted is None else adopted] + span
 
     def lower_values(self, number: int) -> None:
+        """Move each element of one Input as far towards zero as it will go."""
         spec = self._trial.model.inputs[number]
-        zeros, highs = _simplest(spec), spec.rails()[1]
+        zeros = _zeros(spec)
+        _, highs = spec.rails()
         for index in np.flatnonzero(self.case[number].reshape(-1, spec.size) != zeros):
-            zero, high = zeros[index % spec.size].item(), highs[index % spec.size].item()
-            while index < self.case[number].size:
+            zero = zeros[index % spec.size].item()
+            high = highs[index % spec.size].item()
+            while index < self.case[number].size:  # a sequence gets shorter if it fails earlier
                 flat = self.case[number].ravel()
-                values = _simpler(flat[index], zero, high, max(self._width, 4))
+                values = _simpler(flat[index], zero, high, max(self._per_run, _FEWEST_STEPS))
                 candidates = np.tile(flat, (len(values), 1))
                 candidates[:, index] = values
                 if self._try(number, candidates) is None:
                     break
 
     def _try(self, number: int, candidates: Array) -> int | None:
-        """Adopt the first of these flattened versions of one input that fails, and give its index."""
-        for start in range(0, len(candidates), self._width):
-            part = candidates[start : start + self._width]
+        """Adopt the first of these flattened versions of one Input that fails, and return its index."""
+        for start in range(0, len(candidates), self._per_run):
+            part = candidates[start : start + self._per_run]
             batch = [np.repeat(array, len(part), 0) for array in self.case]
             batch[number] = part.reshape(-1, *self.case[number].shape[1:])
             if failed := self._adopt(tuple(batch)):
@@ -88,6 +102,7 @@ class _Shrinker:
         return None
 
     def _adopt(self, batch: Batch) -> list[int]:
+        """Run a batch, take its first failing row for the case, and return all that fail."""
         if self._trial.seconds > self._last_second or not self._runs_left:
             raise _Spent
         failed = self._trial.failures(batch)
@@ -97,27 +112,36 @@ class _Shrinker:
         return failed
 
 
-def _simplest(spec: Input) -> Array:
+def _zeros(spec: Input) -> Array:
     return np.full(spec.shape, spec.simplest, spec.dtype).ravel()
 
 
 def _halvings(size: int) -> list[int]:
+    """Return the powers of two from the first that covers `size` down to 1."""
     return [1 << bit for bit in range((size - 1).bit_length(), -1, -1)]
 
 
-def _simpler(value: Any, zero: float, high: float, steps: int) -> Sequence[float]:
-    """Values between `zero` and `value`, nearest to zero first; last, the positive twin of a negative value."""
-    dtype, value = value.dtype, value.item()
-    sign, distance = (1 if value > zero else -1), abs(value - zero)
-    if dtype.kind == "f":
+def _simpler(number: Any, zero: float, high: float, steps: int) -> Sequence[float]:
+    """Return values between zero and a NumPy number, the nearest to zero first.
+
+    They lie at `steps` equal distances, and at powers of two. A negative number is followed by its positive twin.
+    """
+    value = number.item()
+    sign = 1 if value > zero else -1
+    distance = abs(value - zero)
+    if number.dtype.kind == "f":
         distances = {0.0, *(2.0**power for power in range(-8, 128, 1 + 64 // steps))}
-        ladder = {zero + sign * d for d in distances if d < distance}
-        rough = [zero + sign * distance * (k / steps) for k in range(1, steps)]
-        ladder |= {float(f"{v:.{digits}g}") for v in [*rough, value] for digits in (1, 2, 3)}
-        ladder = {dtype.type(v).item() for v in ladder if 0 <= sign * (v - zero) < distance}
-        ladder.discard(value)
+        values = {zero + sign * each for each in distances if each < distance}
+        evenly = [zero + sign * distance * (step / steps) for step in range(1, steps)]
+        values |= {float(f"{each:.{digits}g}") for each in [*evenly, value] for digits in (1, 2, 3)}  # short to print
+        values = {number.dtype.type(each).item() for each in values if 0 <= sign * (each - zero) < distance}
+        values.discard(value)
     else:
         powers = [1 << bit for bit in range(int(distance).bit_length())]
-        distances = {*(distance * k // steps for k in range(steps)), *powers, *(distance - power for power in powers)}
-        ladder = {zero + sign * d for d in distances if d < distance}
-    return sorted(ladder, key=lambda v: abs(v - zero)) + ([-value] if zero == 0 < -value <= high else [])
+        distances = {distance * step // steps for step in range(steps)}
+        distances |= {*powers, *(distance - power for power in powers)}
+        values = {zero + sign * each for each in distances if each < distance}
+    simpler = sorted(values, key=lambda each: abs(each - zero))
+    if zero == 0 and 0 < -value <= high:
+        simpler.append(-value)
+    return simpler

@@ -1,187 +1,101 @@
-"""Run inputs, judge them by a rule, and keep the figures."""
+"""Run rows through a model, judge them by a rule, and keep the figures.
 
-from abc import ABC, abstractmethod
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+A *row* is the inputs of one prediction, and a *batch* holds one array of rows for each Input. A *case* is the batch
+that one result depends on: a single row, or for a stream, the sequence up to that row. A row *counts* if it is one of
+the check's own, and not if it runs only to shrink or to confirm a failure.
+
+Work is measured in *nominal seconds*, which are computed from the target's `Costs` and never read from a clock. So one
+seed gives the same check on any machine.
+"""
+
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from harness.calling.values import Array
+from harness.checks.rule import Explanation, Rule, Ruling
 from harness.checks.sample import Sample
+from harness.checks.summary import Summary
 from harness.errors import Fault, HarnessError
 from harness.networks.references import Reference
-from harness.target.listening import Batch, CheckListener, Scores
+from harness.target.listening import Batch, CheckListener, Source
 from harness.target.model import Model
-from harness.target.results import Results, Tally, occurrences
+from harness.target.results import Results, occurrences
 
-MessageLines = list[tuple[str, str]]
+SECONDS_PER_VALUE = 4e-8  # nominal, to make an element of an input or to compare one of an output
+_SECONDS_PER_LAYER = 5e-5  # nominal, to stop at both of its ends
+_COUNT_BYTES = 4  # that a board sends with the outputs of each row
 
-_CHUNK_ROWS, _CHUNK_BYTES, _CHUNK_SECONDS = 1 << 16, 8 << 20, 0.5
-_SECONDS_PER_LAYER = 5e-5  # to stop at both its ends
-SECONDS_PER_VALUE = 4e-8  # to make it, and to compare it
+# A chunk is the rows that run as one batch.
+_FIRST_CHUNK_ROWS = 8  # while the cost of a row is unknown
+_MOST_CHUNK_ROWS = 1 << 16
+_MOST_CHUNK_BYTES = 8 << 20
+_CHUNK_SECONDS = 0.5  # nominal
 
-
-def check_model(model: object) -> None:
-    if not isinstance(model, Model):
-        raise HarnessError(f"expected a model from mcu.model(...), got {model!r:.60}")
+_MOST_CLASSES = 1000  # a decision with more values than this is no class, and is not counted further
 
 
 class Found(Exception):
-    """Carries a failing case out of a search."""
+    """Carries a failing case out of a search, with what the sensor strategies say that they drew for it."""
 
-    def __init__(self, case: Batch) -> None:
+    def __init__(self, case: Batch, drawn: Sequence[str] = ()) -> None:
         self.case = case
-
-
-@dataclass
-class Ruling:
-    """What a rule makes of one batch."""
-
-    results: Results
-    failed: Array  # per row
-    explain: Callable[[int], tuple[str, MessageLines]]  # a headline and details for one failed row
-    # For a search, with one column per prediction. The first goal is nearness to failing.
-    own_goals: Callable[[], list[Array]]
-    own_labels: Callable[[], list[Array]] = list
-    errors: Array | None = None
-    changed: Array | None = None
-    decisions: Array | None = None
-    right: Array | None = None  # the reference's decisions
-    compared: tuple[Array, Array] | None = None  # the last output of the firmware and of the reference
-    differences: list[Array] | None = None  # |firmware - reference| of each output; given with `errors`
-    # These two are for explaining a disagreement.
-    sides: tuple[Sequence[Array], Sequence[Array]] = (), ()  # each output of the firmware, and of the reference
-    culprit: Callable[[int], tuple[int, int]] | None = None  # the output and the element that make a row fail
-    # Where layers are compared: for each output of each layer, a verdict on a model that has only that output.
-    by_layer: Callable[[], list["Ruling"]] = list
-
-    def scores(self) -> Scores:
-        return Scores(self.errors, self.differences, self.decisions, self.right, self.changed, self.compared)
-
-    def goals(self) -> Array:
-        """What a search tries to raise."""
-        return np.vstack([*self.own_goals(), self.results.counts, self.results.stack_depths], dtype=np.float64)
-
-    def labels(self) -> Array:
-        """What tells one behaviour from another."""
-        path = self.results.counts if self.results.instructions is None else self.results.instructions
-        firsts = [output.reshape(len(output), -1)[:, 0] for output in self.results.outputs[-1:]]
-        return np.vstack([path, *firsts, *self.own_labels()], dtype=np.float64)
-
-
-class Rule(ABC):
-    """What a check requires of each prediction."""
-
-    name: str  # under which its failures are saved
-    call: str  # how to write this check, up to its inputs
-    reference: Callable[..., Any] | None = None
-    raw: bool = False  # the reference gives raw values, and so may wrap on purpose
-    needs_layers: bool = False  # `judge` looks at the outputs of the model's layers
-    tolerances: Mapping[str, Any] = {}  # these three are for the gate
-    labels: Array | None = None
-    budget_cycles: float | None = None
-
-    @abstractmethod
-    def judge(self, batch: Batch, results: Results, counts: bool) -> Ruling:
-        """`counts` is false for inputs that are tried only to shrink or confirm a failure."""
-
-    def over_budget(self, results: Results) -> Array:
-        """The rows that take too long or too much stack, whatever their inputs and outputs."""
-        return np.zeros(len(results.counts), bool)
-
-    def excess(self, results: Results, row: int) -> str:
-        """By how much one of those rows does."""
-        return ""
-
-    def diagnose(self, case: Batch, stream: bool) -> MessageLines:
-        """More lines for a confirmed failure, which may take further runs."""
-        return []
-
-
-@dataclass(repr=False)
-class Summary(Tally):
-    """What a check that passed has seen."""
-
-    cycle_source: str = ""
-    worst_input: Any = None  # where the error was largest
-    slowest_input: Any = None
-    changed_decisions: int | None = None  # None unless a decision was compared
-    classes_reached: Counter[Any] = field(default_factory=Counter)  # the firmware's decisions, with their counts
-    covered_all: bool = False  # every possible input was tried
-    seed: int | None = None  # None if nothing was drawn
-    inputs_skipped: int = 0  # by `where=`
-
-    def __repr__(self) -> str:
-        parts = [f"{'all ' if self.covered_all else ''}{self.inputs_tried:,} inputs"]
-        if self.inputs_skipped:
-            parts[0] += f" that meet where= ({self.inputs_skipped:,} did not)"
-        if self.worst_error is not None:
-            parts.append(f"worst error {self.worst_error:.4g}")
-        if self.changed_decisions is not None:
-            parts.append(f"{self.changed_decisions:,} changed decisions")
-        if self.classes_reached:
-            parts.append(f"classes reached {sorted(self.classes_reached)}")
-        if self.histogram and self.unit:
-            least, _, most = self.spread()
-            parts.append(
-                f"{least:,} to {most:,} {self.unit}" + (f" ({self.cycle_source})" if self.unit == "cycles" else "")
-            )
-            parts.append(f"{self.stack_bytes:,} bytes of stack")
-        return ", ".join(parts + ([] if self.seed is None else [f"seed {self.seed}"]))
+        self.drawn = drawn
 
 
 class Trial:
     """One check of one model, from its first input to its last."""
 
-    def __init__(self, model: Model, rule: Rule, stream: bool, where: Callable[..., Any] | None = None) -> None:
+    def __init__(
+        self,
+        model: Model,
+        rule: Rule,
+        source: Source,
+        stream: bool,
+        where: Callable[..., Any] | None,
+        executor: Executor | None,
+    ) -> None:
         self.model = model
         self.rule = rule
+        self.source = source
         self.stream = stream
         self.where = where
+        self.executor = executor
+        self.progress: Any = None  # a tqdm bar
+        self.listener: CheckListener | None = None
+        self.again = "inputs=None"  # the arguments that repeat this check, as source text
+
         self.summary = Summary(unit=model.target.unit, cycle_source=model.target.cycle_source)
         self.sample = Sample(model)
         self.largest_error = 0.0  # of any row that has run, whether it counts or not
-        self.worst_case: Batch | None = None  # which has that error
-        self.again = "inputs=None"  # the arguments that repeat this check
-        self.rows_run = 0
-        self._runs = 0
-        self.progress: Any = None  # a bar
-        self.executor: Executor | None = None
-        self.listener: CheckListener | None = None
-        self._run_seconds = self._fault_seconds = 0.0
+        self.worst_case: Batch | None = None  # the case that has that error
+        self.most_rows = max(min(_MOST_CHUNK_ROWS, _MOST_CHUNK_BYTES // _bytes_per_row(model, rule)), 1)  # in a batch
+
         self._costs = model.target.costs
-        specs = [*model.inputs, *model.outputs]
-        self._row_seconds = sum(SECONDS_PER_VALUE * s.size + self._costs.per_byte * s.nbytes for s in specs)
-        self._row_seconds += 4 * self._costs.per_byte
-        self._row_bytes = sum(spec.nbytes for spec in specs)
-        if model.rehearsal:  # a buffer with a fill travels in every row too
-            self._row_bytes = max(self._row_bytes, model.rehearsal.bound.plan.row_bytes)
-        if isinstance(rule.reference, Reference):
-            self._row_seconds += rule.reference.seconds_per_row
-        if model.shows_layers:
-            self._row_seconds += _SECONDS_PER_LAYER * len(model.layers)
-            self._row_bytes += sum(spec.nbytes for spec in model.layer_outputs) * rule.needs_layers
-        self.most_rows = max(min(_CHUNK_ROWS, _CHUNK_BYTES // self._row_bytes), 1)  # in one batch
+        self._overhead_per_row = _overhead_per_row(model, rule)
+        self._rows_run = 0
+        self._runs = 0
+        self._run_seconds = 0.0
+        self._fault_seconds = 0.0  # kept apart, since one hang would make every row look slow
 
     def valid(self, batch: Batch) -> tuple[Batch, Array | None]:
-        """The rows that meet the precondition, and their indices; None if there is no precondition."""
+        """Return the rows that meet `where=`, and their indices in the batch. Without `where=`, those are None."""
         if self.where is None or not len(batch[0]):
             return batch, None
         with np.errstate(all="ignore"):
             meets = np.asarray(self.where(*(array.copy() for array in batch)))
         if meets.dtype != np.bool_ or meets.shape != (len(batch[0]),):
             raise HarnessError(
-                f"where= returned {meets.dtype} of shape {meets.shape} for {len(batch[0]):,} row(s); "
+                f"where= returned {meets.dtype} of shape {meets.shape} for a batch of {len(batch[0]):,}; "
                 "return one bool per row, as lambda x: (x > 0).all(axis=1) does"
             )
         rows = np.flatnonzero(meets)
         return tuple(array.take(rows, 0) for array in batch), rows
 
     def admit(self, batch: Batch) -> tuple[Batch, Array | None]:
-        """As `valid`, for rows that count."""
+        """Return what `valid` does, and add the other rows to the summary's count of skipped ones."""
         kept, rows = self.valid(batch)
         self.summary.inputs_skipped += len(batch[0]) - len(kept[0])
         return kept, rows
@@ -192,102 +106,130 @@ class Trial:
             self.rule.reference.announce(batch, numbers)
 
     def run(self, batch: Batch, counts: bool = False, wait: Callable[[], Results] | None = None) -> Ruling | Fault:
-        """Run valid rows. `wait` gives the results of a batch that was submitted to an executor."""
+        """Run and judge valid rows. If the batch has been started elsewhere, `wait` returns its results."""
+        predict = self.model.stream if self.stream else self.model.run
         try:
-            predict = self.model.stream if self.stream else self.model.run
             results = wait() if wait else predict(*batch, layers=self.rule.needs_layers)
         except Fault as fault:
             self._fault_seconds += self._costs.per_run + self._costs.per_cycle * fault.cycles
             return fault
+        rows = len(batch[0])
         self._run_seconds += self._costs.per_run + self._costs.per_cycle * int(results.counts.sum())
-        self._run_seconds += self._row_seconds * len(batch[0]) + results.extra_seconds
-        self.rows_run += len(batch[0])
+        self._run_seconds += self._overhead_per_row * rows + results.extra_seconds
+        self._rows_run += rows
         self._runs += 1
-        verdict = self.rule.judge(batch, results, counts)
-        self._judge_status(verdict)
-        if verdict.errors is not None:
-            error = float(verdict.errors.max())
-            self.model.target.tally(self.model.name).add_error(error)
-            if error > self.largest_error:
-                self.largest_error = error
-                self.worst_case = self.case(batch, int(verdict.errors.argmax()))
+
+        ruling = self.rule.judge(batch, results, counts)
+        self._judge_status(ruling)
+        if ruling.errors is not None:
+            self._note_errors(batch, ruling.errors, counts)
         if counts:
-            self._count(batch, results, verdict)
-            self.progress.update(len(batch[0]))
-            if self.listener:
-                self.listener.counted(batch, results, verdict.scores())
-        return verdict
+            self._count(batch, ruling)
+        return ruling
 
     def failures(self, batch: Batch) -> list[int]:
-        """The rows that fail, among those that meet the precondition. None of them counts."""
+        """Run the valid rows of a batch without counting them, and return the indices of those that fail."""
         kept, rows = self.valid(batch)
-        failed = self.failed_rows(self.run(kept)) if len(kept[0]) else []
+        failed = failed_rows(self.run(kept)) if len(kept[0]) else []
         return failed if rows is None else rows[failed].tolist()
 
-    def explain_status(self, results: Results, row: int) -> tuple[str, MessageLines]:
+    def explain_status(self, results: Results, row: int) -> Explanation:
+        """Explain a row that has returned an error status."""
         status = self.model.status
         assert status is not None
         value = results.values[row].item()
+        headline = f"{self.model.name} returns the status {status.spell(value)}; success is {status.success}"
         remedy = f"if that means success, make the model with status={value}; if it is no status, with status=None"
-        return f"returns the status {status.spell(value)}; success is {status.success}", [("remedy", remedy)]
-
-    def _judge_status(self, verdict: Ruling) -> None:
-        """An error status fails its row, and explains whatever else is wrong with it."""
-        if self.model.status is None or not (refused := self.model.status.failed(verdict.results.values)).any():
-            return
-        results, explain_otherwise = verdict.results, verdict.explain
-
-        def explain(row: int) -> tuple[str, MessageLines]:
-            if not refused[row]:
-                return explain_otherwise(row)
-            text, lines = self.explain_status(results, row)
-            return f"{self.model.name} {text}", lines
-
-        verdict.failed = verdict.failed | refused
-        verdict.explain = explain
-
-    @staticmethod
-    def failed_rows(outcome: Ruling | Fault) -> list[int]:
-        """A fault ends the batch, so it is the only failure listed."""
-        return [outcome.row] if isinstance(outcome, Fault) else np.flatnonzero(outcome.failed).tolist()
+        return headline, [("remedy", remedy)]
 
     def case(self, batch: Batch, row: int) -> Batch:
-        """The part of a batch that one row's result depends on."""
-        case = tuple(array[0 if self.stream else row : row + 1].copy() for array in batch)
-        return self.valid(case)[0] if self.stream else case
+        """Return a copy of the part of a batch that one row's result depends on."""
+        if self.stream:
+            return self.valid(tuple(array[: row + 1].copy() for array in batch))[0]
+        return tuple(array[row : row + 1].copy() for array in batch)
 
     def as_input(self, case: Batch) -> Any:
-        """A case as users know it: a row or a sequence, in a tuple if the model has several inputs."""
-        values = case if self.stream else tuple(array[0] for array in case)
+        """Return a case as users know it: a row or a sequence, in a tuple if the model has several Inputs."""
+        values = case if self.stream or len(case[0]) > 1 else tuple(array[0] for array in case)
         return values[0] if len(values) == 1 else values
 
     @property
     def seconds(self) -> float:
-        """Spent so far: nominal ones, counted from the target's costs."""
+        """The nominal seconds that this trial's runs have taken so far."""
         return self._run_seconds + self._fault_seconds
 
     def seconds_per_row(self) -> float:
-        return self._run_seconds / self.rows_run if self.rows_run else self._row_seconds
+        """Return the mean nominal seconds of a row so far. Before any has run, this leaves out the firmware's time."""
+        return self._run_seconds / self._rows_run if self._rows_run else self._overhead_per_row
 
     def seconds_per_further_row(self) -> float:
-        """Without the round trip that each run costs on a board, however many rows it has."""
-        return self.seconds_per_row() - self._costs.per_run * self._runs / max(self.rows_run, 1)
+        """Return what one more row adds to a batch, which leaves out the round trip that any run costs on a board."""
+        return self.seconds_per_row() - self._costs.per_run * self._runs / max(self._rows_run, 1)
 
     def chunk_rows(self) -> int:
-        """How many rows to run at once: enough to hide Python's cost, few enough for a moving progress bar."""
-        by_time = int(_CHUNK_SECONDS / self.seconds_per_row()) if self.rows_run else 8
+        """Return how many rows to run at once: enough to hide Python's cost, few enough for a moving progress bar."""
+        by_time = int(_CHUNK_SECONDS / self.seconds_per_row()) if self._rows_run else _FIRST_CHUNK_ROWS
         return max(1, min(self.most_rows, by_time))
 
-    def _count(self, batch: Batch, results: Results, verdict: Ruling) -> None:
+    def _judge_status(self, ruling: Ruling) -> None:
+        """Fail the rows that return an error status. The status then explains whatever else is wrong with them."""
+        if self.model.status is None:
+            return
+        results = ruling.results
+        refused = self.model.status.failed(results.values)
+        if refused.any():
+            explain_otherwise = ruling.explain
+            ruling.explain = lambda row: self.explain_status(results, row) if refused[row] else explain_otherwise(row)
+            ruling.failed = ruling.failed | refused
+
+    def _note_errors(self, batch: Batch, errors: Array, counts: bool) -> None:
+        row = int(errors.argmax())
+        error = float(errors[row])
+        self.model.target.tally(self.model.name).add_error(error)
+        if error > self.largest_error:
+            self.largest_error = error
+            self.worst_case = self.case(batch, row)
+        if counts and (self.summary.worst_error is None or error > self.summary.worst_error):
+            self.summary.worst_error = error
+            self.summary.worst_input = self.as_input(self.case(batch, row))
+
+    def _count(self, batch: Batch, ruling: Ruling) -> None:
         summary = self.summary
-        self.sample.add(batch, results, verdict.errors)
+        results = ruling.results
+        self.sample.add(batch, results, ruling.errors)
         if not summary.histogram or max(results.histogram) > max(summary.histogram):
             summary.slowest_input = self.as_input(self.case(batch, int(results.counts.argmax())))
         summary.add(results)
-        if verdict.errors is not None and (summary.worst_error is None or verdict.errors.max() > summary.worst_error):
-            summary.worst_error = float(verdict.errors.max())
-            summary.worst_input = self.as_input(self.case(batch, int(verdict.errors.argmax())))
-        if verdict.changed is not None:
-            summary.changed_decisions = (summary.changed_decisions or 0) + int(np.count_nonzero(verdict.changed))
-        if verdict.decisions is not None and verdict.decisions.ndim == 1 and len(summary.classes_reached) < 1000:
-            summary.classes_reached.update(occurrences(verdict.decisions))
+        if ruling.changed is not None:
+            summary.changed_decisions = (summary.changed_decisions or 0) + int(np.count_nonzero(ruling.changed))
+        if ruling.decisions is not None and ruling.decisions.ndim == 1 and len(summary.classes_reached) < _MOST_CLASSES:
+            summary.classes_reached.update(occurrences(ruling.decisions))
+        self.progress.update(len(batch[0]))
+        if self.listener:
+            self.listener.counted(batch, results, ruling.scores())
+
+
+def failed_rows(outcome: Ruling | Fault) -> list[int]:
+    """Return the indices of the rows that have failed. A fault ends its batch, so it is the only failure listed."""
+    return [outcome.row] if isinstance(outcome, Fault) else outcome.failed.nonzero()[0].tolist()
+
+
+def _overhead_per_row(model: Model, rule: Rule) -> float:
+    """Return the nominal seconds that a row takes besides the firmware's own cycles."""
+    per_byte = model.target.costs.per_byte
+    seconds = sum(SECONDS_PER_VALUE * spec.size + per_byte * spec.nbytes for spec in (*model.inputs, *model.outputs))
+    seconds += _COUNT_BYTES * per_byte
+    if isinstance(rule.reference, Reference):
+        seconds += rule.reference.seconds_per_row
+    if model.shows_layers:
+        seconds += _SECONDS_PER_LAYER * len(model.layers)
+    return seconds
+
+
+def _bytes_per_row(model: Model, rule: Rule) -> int:
+    nbytes = sum(spec.nbytes for spec in (*model.inputs, *model.outputs))
+    if model.rehearsal:  # a buffer with a fill travels in every row too
+        nbytes = max(nbytes, model.rehearsal.bound.plan.row_bytes)
+    if model.shows_layers and rule.needs_layers:
+        nbytes += sum(spec.nbytes for spec in model.layer_outputs)
+    return nbytes

@@ -10,11 +10,11 @@ import numpy as np
 
 from harness.calling.values import Array
 
-NOTE = "sensor: "  # starts the Hypothesis note that says which shape was drawn
-
 
 class SignalShape(NamedTuple):
-    function: Callable[..., Array]
+    """One kind of signal or picture."""
+
+    function: Callable[..., Array]  # takes the positions along each axis, then the parameters by name
     parameters: dict[str, tuple[float, float]]  # the range of each, from its simplest value
 
 
@@ -27,11 +27,12 @@ def _chirp(t: Array, start: Any, end: Any) -> Array:
 
 
 def _across(y: Array, x: Array, turns: Any) -> Array:
-    """Distance from the picture's centre in one direction, in pixels."""
+    """Return each pixel's distance from the picture's centre along the direction `turns`, in pixels."""
     return np.asarray((x - x.mean()) * np.cos(2 * np.pi * turns) + (y - y.mean()) * np.sin(2 * np.pi * turns))
 
 
 def _radius(y: Array, x: Array) -> float:
+    """Return half the picture's longer side, in pixels."""
     return max(float(y.max()), float(x.max()), 1) / 2
 
 

@@ -1,9 +1,12 @@
-"""Each strategy draws a few parameters and expands them with NumPy, so its arrays can be of any size.
+"""Hypothesis strategies for what sensors deliver: readings, signals, pictures, and their faults.
 
-The parameters are what shrinks, and a failure's notes list them.
+Each draws a few parameters and expands them with NumPy, so its arrays can be of any size. The parameters are what
+shrinks, and a failure's message describes them.
 """
 
-from collections.abc import Iterable, Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -14,11 +17,28 @@ from numpy.typing import DTypeLike
 from harness.calling import values
 from harness.calling.values import Array, Input
 from harness.errors import HarnessError
-from harness.sensors.shapes import IMAGES, NOTE, SIGNALS, SignalShape
+from harness.sensors.shapes import IMAGES, SIGNALS, SignalShape
 
-FAILURES = ("stuck", "dropout", "spike")
+_FAILURES = ("stuck", "dropout", "spike")
 
-_STEPS = 1 << 12
+_STEPS = 1 << 12  # into which the range of a parameter is cut
+_QUIET_OCTAVES = 20  # how far below its limit a size may be
+# Channels beyond these repeat the first ones, so that a wide input takes no more draws.
+_MOST_LEVELS = 64
+_MOST_CHANNELS = 16
+
+_descriptions: ContextVar[list[str] | None] = ContextVar("descriptions", default=None)
+
+
+@contextlib.contextmanager
+def collecting_descriptions() -> Iterator[list[str]]:
+    """Give a list that gets a line of text for each thing that these strategies draw inside the with block."""
+    descriptions: list[str] = []
+    token = _descriptions.set(descriptions)
+    try:
+        yield descriptions
+    finally:
+        _descriptions.reset(token)
 
 
 def adc_readings(
@@ -37,10 +57,10 @@ def adc_readings(
 
     @st.composite
     def adc_readings(draw: st.DrawFn) -> Array:
-        levels = draw(st.lists(level, min_size=1, max_size=min(channels, 64)))  # more channels repeat them
+        levels = draw(st.lists(level, min_size=1, max_size=min(channels, _MOST_LEVELS)))
         noise = draw(st.integers(0, max_noise))
         counts = np.resize(levels, spec.shape[-1:]) + _noise(draw, noise, spec.shape)
-        note(f"{NOTE}levels {levels}, noise {noise}")
+        _describe(f"levels {levels}, noise {noise}")
         return spec.nearest(counts)
 
     return adc_readings()
@@ -62,20 +82,22 @@ def signals(
     Amplitudes and noise are shares of full scale, so an amplitude above 1 clips. Floats default to -1..1.
     """
     spec = _spec(dtype, shape, min_value, max_value, (-1, 1), "(samples,) or (samples, channels)", (1, 2))
-    parts = st.lists(st.tuples(_shapes(SIGNALS, kinds), _sizes(max_amplitude, True)), min_size=1, max_size=max_parts)
+    part = st.tuples(_shapes(SIGNALS, kinds), _sizes(max_amplitude, signed=True))
+    parts = st.lists(part, min_size=1, max_size=max_parts)
+    noises = _noise_sizes(max_noise)
     samples, channels = (*spec.shape, 1)[:2]
 
     @st.composite
     def signals(draw: st.DrawFn) -> Array:
         columns = []
-        for channel in range(min(channels, 16)):  # more channels repeat these
+        for channel in range(min(channels, _MOST_CHANNELS)):
             drawn = draw(parts)
-            t = np.arange(samples)
-            columns.append(sum(size * SIGNALS[kind].function(t, **options) for (kind, options), size in drawn))
+            times = np.arange(samples)
+            columns.append(sum(size * SIGNALS[kind].function(times, **options) for (kind, options), size in drawn))
             label = f"channel {channel}: " if channels > 1 else ""
-            note(NOTE + label + " + ".join(f"{size:.4g} * {_spell(*shape)}" for shape, size in drawn))
+            _describe(label + " + ".join(f"{size:.4g} * {_spell(*shape)}" for shape, size in drawn))
         waves = np.stack(columns, 1)[:, np.arange(channels) % len(columns)].reshape(spec.shape)
-        return spec.from_unit(waves + _noted_noise(draw, max_noise, spec.shape))
+        return spec.from_unit(waves + _described_noise(draw, noises, spec.shape))
 
     return signals()
 
@@ -99,19 +121,23 @@ def images(
     spec = _spec(dtype, shape, min_value, max_value, (0, 1), "(height, width) or (height, width, channels)", (2, 3))
     height, width, channels = (*spec.shape, 1)[:3]
     patterns = _shapes(IMAGES, kinds)
+    contrasts = _between(1, 0)
+    exposures = _between(1, 0) | _between(1, max_exposure)
+    casts = _sizes(max_cast, signed=True)
+    noises = _noise_sizes(max_noise)
 
     @st.composite
     def images(draw: st.DrawFn) -> Array:
         kind, options = draw(patterns)
-        contrast, exposure = draw(_between(1, 0)), draw(_between(1, 0) | _between(1, max_exposure))
-        cast = [1 + draw(_sizes(max_cast, True)) if channels > 1 else 1 for _ in range(min(channels, 16))]
+        contrast = draw(contrasts)
+        exposure = draw(exposures)
+        cast = [1 + draw(casts) for _ in range(min(channels, _MOST_CHANNELS))] if channels > 1 else [1]
         y, x = np.indices((height, width))
-        light = (
-            (1 + contrast * IMAGES[kind].function(y, x, **options))[..., None] * exposure * np.resize(cast, channels)
-        )
+        brightness = 1 + contrast * IMAGES[kind].function(y, x, **options)  # from 0 to 2
+        light = brightness[..., None] * exposure * np.resize(cast, channels)
         gains = ", ".join(f"{gain:.3g}" for gain in cast)
-        note(f"{NOTE}{_spell(kind, options)}, contrast {contrast:.3g}, exposure {exposure:.3g}, cast [{gains}]")
-        return spec.from_unit(light.reshape(spec.shape) - 1 + _noted_noise(draw, max_noise, spec.shape))
+        _describe(f"{_spell(kind, options)}, contrast {contrast:.3g}, exposure {exposure:.3g}, cast [{gains}]")
+        return spec.from_unit(light.reshape(spec.shape) - 1 + _described_noise(draw, noises, spec.shape))
 
     return images()
 
@@ -119,7 +145,7 @@ def images(
 def failures(
     readings: st.SearchStrategy[Any],
     *,
-    kinds: Iterable[str] = FAILURES,
+    kinds: Iterable[str] = _FAILURES,
     min_value: float | None = None,
     max_value: float | None = None,
 ) -> st.SearchStrategy[Array]:
@@ -128,22 +154,24 @@ def failures(
     A stuck sensor repeats its last value, a dropout reads zero, and a spike touches a rail for one sample. The rails
     default to the limits of an integer type, and to -1 and 1 for floats.
     """
-    chosen = _kinds(FAILURES, kinds)
+    chosen = _kinds(_FAILURES, kinds)
 
     @st.composite
     def failures(draw: st.DrawFn) -> Array:
         array: Array = np.array(draw(readings))
         spec = _spec(array.dtype, array.shape, min_value, max_value, (-1, 1), "at least one axis", range(1, 33))
-        kind, start = draw(chosen), draw(st.integers(0, len(array) - 1))
+        kind = draw(chosen)
+        start = draw(st.integers(0, len(array) - 1))
         stop = start + 1 if kind == "spike" else draw(st.integers(start + 1, len(array)))
         channel = draw(st.integers(0, array.shape[-1] - 1) | st.none()) if array.ndim > 1 else None
         failing = array if channel is None else array[..., channel]
         if kind == "stuck":
             failing[start:stop] = failing[max(start - 1, 0)]
+        elif kind == "spike":
+            failing[start:stop] = draw(st.sampled_from([spec.max_value, spec.min_value]))
         else:
-            rails = st.sampled_from([spec.max_value, spec.min_value])
-            failing[start:stop] = draw(rails) if kind == "spike" else spec.simplest
-        note(f"{NOTE}{kind} at {start}..{stop - 1}" + ("" if channel is None else f" of channel {channel}"))
+            failing[start:stop] = spec.simplest
+        _describe(f"{kind} at {start}..{stop - 1}" + ("" if channel is None else f" of channel {channel}"))
         return array
 
     return failures()
@@ -167,18 +195,30 @@ def variations(
         raise HarnessError("variations needs a NumPy array with one recording per row, such as sensors.load returns")
     spec = Input(recordings.dtype, recordings.shape[1:], min_value=min_value, max_value=max_value)
     half_span = (float(recordings.max()) - float(recordings.min())) / 2
+    gains = _between(1, max_gain) | _between(1, 1 / max_gain)
+    offsets = _sizes(max_offset, signed=True)
+    noises = _noise_sizes(max_noise)
 
     @st.composite
     def variations(draw: st.DrawFn) -> Array:
         row = draw(st.integers(0, len(recordings) - 1))
-        gain = draw(_between(1, max_gain) | _between(1, 1 / max_gain))
-        offset, shift = draw(_sizes(max_offset, True)) * half_span, draw(st.integers(-max_shift, max_shift))
-        note(f"{NOTE}recording {row}, gain {gain:.4g}, offset {offset:.4g}, shift {shift}")
+        gain = draw(gains)
+        offset = draw(offsets) * half_span
+        shift = draw(st.integers(-max_shift, max_shift))
+        _describe(f"recording {row}, gain {gain:.4g}, offset {offset:.4g}, shift {shift}")
         rolled = np.roll(recordings[row], shift, 0) if spec.shape else recordings[row]
-        noise = _noted_noise(draw, max_noise, spec.shape) * half_span
+        noise = _described_noise(draw, noises, spec.shape) * half_span
         return spec.nearest(rolled.astype(np.float64) * gain + offset + noise)
 
     return variations()
+
+
+def _describe(text: str) -> None:
+    """Say what was drawn: to Hypothesis, which prints it under `@given`, and to a check that is collecting."""
+    note(f"sensor: {text}")
+    descriptions = _descriptions.get()
+    if descriptions is not None:
+        descriptions.append(text)
 
 
 def _spec(
@@ -186,15 +226,17 @@ def _spec(
     shape: values.Shape,
     low: Any,
     high: Any,
-    floats: tuple[int, int],
-    wanted: str,
+    float_bounds: tuple[int, int],
+    wanted_shape: str,
     ranks: Sequence[int],
 ) -> Input:
+    """Return the Input that a strategy fills. `float_bounds` are a float's defaults, and `ranks` the axes allowed."""
     if values.number_type(dtype).kind == "f":
-        low, high = floats[0] if low is None else low, floats[1] if high is None else high
+        low = float_bounds[0] if low is None else low
+        high = float_bounds[1] if high is None else high
     spec = Input(dtype, shape, min_value=low, max_value=high)
     if len(spec.shape) not in ranks:
-        raise HarnessError(f"expected a shape of {wanted}, got {spec.shape}")
+        raise HarnessError(f"expected a shape of {wanted_shape}, got {spec.shape}")
     return spec
 
 
@@ -206,34 +248,44 @@ def _kinds(known: Iterable[str], kinds: Iterable[str]) -> st.SearchStrategy[str]
 
 
 def _shapes(table: dict[str, SignalShape], kinds: Iterable[str]) -> st.SearchStrategy[tuple[str, dict[str, float]]]:
+    """Return a strategy for one of these kinds of shape, with values for its parameters."""
+
     def with_parameters(kind: str) -> st.SearchStrategy[tuple[str, dict[str, float]]]:
         ranges = {name: _between(*bounds) for name, bounds in table[kind].parameters.items()}
         return st.tuples(st.just(kind), st.fixed_dictionaries(ranges))
 
-    return _kinds(table, kinds).flatmap(with_parameters)
+    strategies = {kind: with_parameters(kind) for kind in table}  # made once, as making one is slower than drawing
+    return _kinds(table, kinds).flatmap(strategies.__getitem__)
 
 
 def _between(simplest: float, other: float) -> st.SearchStrategy[float]:
-    """Spread evenly, where `floats` would crowd at the ends."""
+    """Return a strategy that spreads evenly between two values, where `floats` would crowd at the ends."""
     return st.integers(0, _STEPS).map(lambda step: simplest + (other - simplest) * step / _STEPS)
 
 
-def _sizes(most: float, signed: bool = False) -> st.SearchStrategy[float]:
-    """Up to `most`, loud or at any scale down to a millionth of it."""
+def _sizes(most: float, *, signed: bool = False) -> st.SearchStrategy[float]:
+    """Return a strategy for sizes up to `most`: loud ones, and quiet ones at any scale down to a millionth of it."""
     if not (values.is_finite(most) and most >= 0):
         raise HarnessError(f"expected a finite limit of at least 0, got {most!r}")
     signs = st.sampled_from([1, -1] if signed else [1])
-    sizes = _between(0, most) | _between(-20, 0).map(lambda octaves: most * 2**octaves)
+    sizes = _between(0, most) | _between(-_QUIET_OCTAVES, 0).map(lambda octaves: most * 2**octaves)
     return st.builds(lambda size, sign: size * sign, sizes, signs)
 
 
 def _noise(draw: st.DrawFn, size: float, shape: tuple[int, ...]) -> Any:
-    return np.random.default_rng(draw(st.integers(0, 2**32))).uniform(-size, size, shape) if size else np.zeros(shape)
+    """Return uniform noise of up to `size`. Only its seed is drawn."""
+    if not size:
+        return np.zeros(shape)
+    return np.random.default_rng(draw(st.integers(0, 2**32))).uniform(-size, size, shape)
 
 
-def _noted_noise(draw: st.DrawFn, most: float, shape: tuple[int, ...]) -> Any:
-    if size := draw(st.just(0.0) | _sizes(most)):
-        note(f"{NOTE}noise {size:.3g}")
+def _noise_sizes(most: float) -> st.SearchStrategy[float]:
+    return st.just(0.0) | _sizes(most)
+
+
+def _described_noise(draw: st.DrawFn, sizes: st.SearchStrategy[float], shape: tuple[int, ...]) -> Any:
+    if size := draw(sizes):
+        _describe(f"noise {size:.3g}")
     return _noise(draw, size, shape)
 
 

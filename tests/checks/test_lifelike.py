@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from hypothesis import strategies as st
 
 import harness
 from harness import CheckFailed, Fault, HarnessError, Input, Output, Scratch, assert_agrees, assert_budget
@@ -56,6 +57,13 @@ void copies_padding(int8_t x, struct padded *y) {
     __asm__ volatile("" :: "r"(&local) : "memory");
     memcpy(y, &local, sizeof local);
 }
+union either { int8_t tag; int32_t wide; };
+void sets_tag_only(int8_t x, union either *y) { y->tag = x; }
+void fills_union(int8_t x, union either *y) { y->wide = x; }
+struct named { int8_t value; const char *name; };
+void names_some(int8_t x, struct named *y) { y->value = x; if (x > 100) y->name = "large"; }
+void names_all(int8_t x, struct named *y) { y->value = x; y->name = x > 100 ? "large" : 0; }
+int fails_late(int8_t x) { if (++turns == 100) __builtin_trap(); return x; }
 int masks(int8_t x, uint8_t *work) { work[0] = x; KEEP; uint32_t w; memcpy(&w, work, 4); return (int8_t)w; }
 int odd(const uint8_t *x, const int32_t *words) { return x[0] + (uintptr_t)x % 2 + (uintptr_t)words % 4; }
 """
@@ -205,6 +213,33 @@ def test_sound_firmware_passes_and_only_its_own_rows_count(opened):
     harness.find_slowest(opened.model("copies_padding", BYTE, Output(dict)), inputs=rows)
 
 
+@pytest.mark.parametrize(
+    ("broken", "sound", "reference", "field"),
+    [
+        ("sets_tag_only", "fills_union", lambda x: (x, x), "y.wide"),
+        ("names_some", "names_all", lambda x: (x, np.zeros(len(x))), "y.name"),
+    ],
+)
+def test_union_or_pointer_must_agree_with_the_reference_in_dirt_too(opened, broken, sound, reference, field):
+    model = opened.model(broken, BYTE, Output(dict))
+    error = failure(assert_agrees, model, reference, inputs=[1, 2])
+    assert "the Output y held" in error.headline
+    assert dict(error.entries)["output"] == field
+    assert_agrees(opened.model(sound, BYTE, Output(dict)), reference, inputs=[1, 2])
+    assert_agrees(model, reference, atol=(0, 2**32), inputs=[1, 2])  # which says that any value will do
+
+
+def test_fault_in_the_sample_of_a_searched_stream_is_a_failure(emulator):
+    model = emulator.model("fails_late", BYTE)
+    error = failure(assert_agrees, model, same, stream=True, examples=200, seed=1)
+    assert isinstance(error, Fault)
+    assert len(error.input) == 100
+    # A strategy may never give so long a sequence.
+    assert_agrees(
+        model, same, stream=True, examples=30, seed=1, inputs=st.lists(st.integers(0, 9), min_size=9, max_size=9)
+    )
+
+
 def test_output_that_never_repeats_is_no_sign_of_history(compile_text):
     source = (
         "__attribute__((noinline, weak)) int noise(void) { return 0; } int noisy(signed char x) { return x + noise(); }"
@@ -295,6 +330,20 @@ def test_each_kind_of_dirt_is_tried_alone_where_all_do_not_fit(emulator, monkeyp
     assert_agrees(cramped(emulator.model("masks", BYTE, Scratch(4))), same, inputs=[1, 2])
     faulty = cramped(emulator.model("adds_to_scratch", BYTE, Scratch(4)))
     assert "the Scratch work held" in str(failure(assert_agrees, faulty, same, inputs=[1, 2]))
+
+
+def test_dirt_that_does_not_fit_even_alone_is_an_error(emulator, monkeypatch):
+    model = emulator.model("adds_to_scratch", BYTE, Scratch(4))
+    run = model.rehearsal.run
+
+    def run_if_clean(batch, conditions, stream):
+        if conditions.dirty:
+            raise NoRoom("the workspace is full")
+        return run(batch, conditions, stream=stream)
+
+    monkeypatch.setattr(model.rehearsal, "run", run_if_clean)
+    with pytest.raises(HarnessError, match=r"no room to try whether it depends on what the Scratch work held.*is full"):
+        assert_agrees(model, same, inputs=[1, 2])
 
 
 def test_model_without_a_rehearsal_is_run_in_another_order(emulator):

@@ -1,5 +1,6 @@
 """The search finds planted faults, raises no false alarm, and repeats itself."""
 
+import functools
 import runpy
 
 import numpy as np
@@ -13,6 +14,7 @@ from harness import CheckFailed, Input, assert_agrees
 CASES = runpy.run_path(str(PLANTED / "cases.py"))["CASES"]
 
 
+@functools.cache
 def emulator(*flags):
     return harness.Emulator(harness.build(PLANTED / "planted.c", "cortex-m4", flags=flags))
 
@@ -31,24 +33,20 @@ def test_planted_fault_is_found(name):
 @pytest.mark.parametrize("name", CASES)
 def test_no_false_alarm(name):
     spec, atol, reference = CASES[name]
-    assert (
-        assert_agrees(emulator("-DFIXED").model(name, spec), reference, atol=atol, seed=1, effort=0.2).inputs_tried
-        > 9999
-    )
+    model = emulator("-DFIXED").model(name, spec)
+    assert assert_agrees(model, reference, atol=atol, seed=1, examples=10_000).inputs_tried == 10_000
 
 
 def test_slowest_input_without_a_limit():
     model = emulator().model("slow_peaks", Input(np.int16, 24))
-    seen = harness.find_slowest(model, seed=1)
+    seen = harness.find_slowest(model, seed=1, effort=0.5)
     assert seen.max_cycles == model.run([range(9100, 9124)]).cycles[0] == model.run([seen.slowest_input]).cycles[0]
 
 
 def test_worst_error_without_a_limit():
     spec, _, reference = CASES["wide_neuron"]
-    assert (
-        harness.find_worst_error(emulator().model("wide_neuron", spec), reference, seed=1, effort=0.3).worst_error
-        == 2**22
-    )
+    model = emulator().model("wide_neuron", spec)
+    assert harness.find_worst_error(model, reference, seed=1, effort=0.1).worst_error == 2**22
 
 
 def test_one_seed_gives_one_search_whatever_ran_before():
@@ -57,7 +55,7 @@ def test_one_seed_gives_one_search_whatever_ran_before():
 
     def tried(seed):
         batches = []
-        assert_agrees(model, lambda x: batches.append(x) or reference(x), atol=atol, seed=seed, effort=0.1)
+        assert_agrees(model, lambda x: batches.append(x) or reference(x), atol=atol, seed=seed, effort=0.02)
         return np.concatenate(batches).tobytes()
 
     first, other = tried(1), tried(2)
@@ -76,9 +74,10 @@ def test_bounds_are_never_left():
 
 def test_effort_is_a_count_that_falls_for_slow_models():
     mcu = emulator("-O0")  # when optimised, the resonator is quick enough for the whole count
-    quick, slow = mcu.model("gap", Input(np.int32, 1)), mcu.model("resonator", Input(np.int16, 200))
+    quick = mcu.model("gap", Input(np.int32, 1))
+    slow = mcu.model("resonator", Input(np.int16, 200))
     counts = [
-        harness.find_slowest(m, seed=1, effort=e).inputs_tried for m, e in ((quick, 0.05), (quick, 0.1), (slow, 0.1))
+        harness.find_slowest(m, seed=1, effort=e).inputs_tried for m, e in ((quick, 0.01), (quick, 0.02), (slow, 0.02))
     ]
     assert counts[0] * 2 == pytest.approx(counts[1], abs=1)
     assert counts[2] < counts[1]

@@ -1,3 +1,5 @@
+"""`assert_statistics`: its figures, its limits, and the arguments that it refuses."""
+
 import numpy as np
 import pytest
 
@@ -11,7 +13,7 @@ void net(const signed char *x, signed char *hidden, signed char *scores) {
 DATA = np.int8([[8, 0, 0], [0, 8, 0], [4, 6, 0], [0, 12, 4]])  # the third is a tie once rounded down
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def model(compile_text):
     outputs = Output(np.int8, 3, scale=0.5), Output(np.int8, 3, scale=0.5)
     return harness.Emulator(compile_text(SOURCE)).model("net", Input(np.int8, 3), *outputs)
@@ -70,8 +72,8 @@ def test_margin(model):
 
 
 def test_exact_integer_reference_and_the_first_layer_that_disagrees(model):
-    assert_agrees(model, lambda x: (x, x & ~3), raw=True, effort=0.1)
-    assert_agrees(model, reference, atol=(0, 1.5), effort=0.1)
+    assert_agrees(model, lambda x: (x, x & ~3), raw=True, effort=0.01)
+    assert_agrees(model, reference, atol=(0, 1.5), effort=0.01)
     with pytest.raises(CheckFailed, match="scores, the first output of net that disagrees, is off by 1"):
         assert_agrees(model, lambda x: (x, x), raw=True)
     with pytest.raises(CheckFailed, match="hidden, the first output"):

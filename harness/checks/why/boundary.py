@@ -12,7 +12,7 @@ from functools import cached_property
 import numpy as np
 
 from harness.calling.values import Array
-from harness.checks.failure import digits_apart
+from harness.checks.formatting import digits_apart
 from harness.checks.why import limits, neighbours, reaches, wording
 from harness.checks.why.alignment import Alignment
 from harness.checks.why.findings import OVERFLOWS, Cause, Clue, Unclear

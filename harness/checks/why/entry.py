@@ -7,7 +7,8 @@ to it. The modules that do the work are imported only once a check has failed, s
 from collections.abc import Callable
 
 from harness.calling.conditions import Conditions
-from harness.checks.trial import Ruling, Trial
+from harness.checks.rule import Ruling
+from harness.checks.trial import Trial
 from harness.checks.why.findings import Unclear
 from harness.errors import HarnessError
 from harness.target.listening import Batch

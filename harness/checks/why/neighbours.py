@@ -9,7 +9,8 @@ import numpy as np
 from harness.calling.conditions import Conditions
 from harness.calling.values import Array
 from harness.checks.candidates import Candidates
-from harness.checks.trial import Ruling, Trial
+from harness.checks.rule import Ruling
+from harness.checks.trial import Trial
 from harness.checks.why.findings import Unclear
 from harness.errors import Fault
 from harness.target.listening import Batch

@@ -12,7 +12,6 @@ import numpy as np
 
 from harness.calling.values import Array
 from harness.checks.why import meanings, routines
-from harness.checks.why.findings import Unclear as Unclear
 from harness.checks.why.formulas import Formula, Loaded, Word, evaluate
 from harness.firmware.image import Image
 from harness.isa.instruction import Instruction

@@ -6,6 +6,7 @@ from harness import Input
 
 
 def weight(i):
+    """Return the weight of this number, by the same hash as in planted.c."""
     return ((i + 1) * 2654435761 % 2**32 >> 24) - 128.0
 
 
@@ -25,6 +26,7 @@ def hidden_neuron(x):
 
 
 def resonator(x):
+    """Return the filter's last output, as the sum of the samples times its impulse response."""
     response = [1.0, 1.5]
     while len(response) < 200:
         response.append(1.5 * response[-1] - response[-2])

@@ -61,7 +61,10 @@ int32_t hidden_neuron(const int8_t *in) {
 /* The variance of a quiet signal on a large offset loses its low bits. */
 int32_t offset_variance(const uint16_t *in) {
     int64_t sum = 0, squares = 0;
-    for (int i = 0; i < 16; i++) sum += in[i], squares += (int64_t)in[i] * in[i];
+    for (int i = 0; i < 16; i++) {
+        sum += in[i];
+        squares += (int64_t)in[i] * in[i];
+    }
     int64_t variance = (squares * 16 - sum * sum) / 256;
     return limit(PLANT(variance, sum > 16 * 30000 ? variance & ~63 : variance), 0, 1000);
 }
@@ -71,7 +74,8 @@ int32_t resonator(const int16_t *in) {
     int64_t a = 0, b = 0;
     for (int i = 0; i < 200; i++) {
         int64_t next = in[i] * 256 + a * 3 / 2 - b;
-        b = a, a = next;
+        b = a;
+        a = next;
     }
     return PLANT((int32_t)(a >> 16), (int32_t)((uint32_t)a << 1) >> 17);
 }
@@ -97,7 +101,8 @@ int32_t slow_gcd(const uint16_t *in) {
     uint32_t a = in[0], b = in[1];
     while (b) {
         uint32_t rest = a % b;
-        a = b, b = rest;
+        a = b;
+        b = rest;
     }
     return (int32_t)a;
 }

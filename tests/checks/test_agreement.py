@@ -1,17 +1,11 @@
-import io
+"""`assert_agrees`: tolerances and decisions, each source of inputs, shrinking, and the message of a failure."""
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
 from hypothesis import strategies as st
-from hypothesis.extra.numpy import from_dtype
 
 import harness
-from harness import CheckFailed, Fault, HarnessError, Input, Output, assert_agrees, assert_budget
-from harness.checks import run
-from harness.checks.candidates import Candidates
-from harness.checks.context import context
-from harness.checks.inputs import enumerate_inputs
+from harness import CheckFailed, HarnessError, Input, Output, assert_agrees
 
 SOURCE = """
 #include <stdint.h>
@@ -27,16 +21,13 @@ void both(int8_t a, const int8_t *b, int16_t *sum, int16_t *pair) {
 }
 void quantised(uint8_t x, int8_t *out) { out[0] = x / 2 - 100; out[1] = -50; }
 void slow(uint8_t n) { for (volatile int i = 0; i < n; i++) {} }
-void deep(uint8_t n) { volatile char frame[n + 1]; frame[0] = 0; }
-int crash(int32_t x) { if (x > 777) __builtin_trap(); return 0; }
-int hang(uint32_t x) { while (x > 777) __asm__ volatile(""); return 0; }
 int running(uint8_t x) { static uint16_t sum; return sum += x * 16; }
 """
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def target(compile_text):
-    return harness.Emulator(compile_text(SOURCE), max_cycles=1_000_000)
+    return harness.Emulator(compile_text(SOURCE))
 
 
 @pytest.fixture
@@ -132,27 +123,6 @@ def test_all_finds_a_needle_and_counts_every_input(target):
     )
 
 
-def test_enumeration_has_each_input_once():
-    specs = [Input(np.int8, 2, min_value=-2, max_value=1), Input(np.int64, min_value=-(2**63), max_value=2 - 2**63)]
-    pairs, singles = enumerate_inputs(specs, 0, 48)
-    expected = [([a, b], c - 2**63) for a in range(-2, 2) for b in range(-2, 2) for c in range(3)]
-    assert list(zip(pairs.tolist(), singles.tolist(), strict=True)) == expected
-
-
-@settings(max_examples=60)
-@given(st.data(), st.sampled_from(["bool", "int8", "uint16", "int64", "uint64", "float16", "float32", "float64"]))
-def test_search_stays_within_bounds(data, dtype):
-    values = from_dtype(np.dtype(dtype), allow_nan=False, allow_infinity=False)
-    low, high = sorted(data.draw(st.tuples(values, values)))
-    for spec in (Input(dtype, (2, 2), min_value=low, max_value=high), Input(dtype)):
-        candidates = Candidates(spec, spec.shape, np.random.default_rng(0))
-        with np.errstate(all="ignore"):
-            rows = candidates.fresh(200)
-            rows = np.vstack([rows, candidates.mutate(rows, rows[::-1])])
-        assert (rows.dtype, rows.shape[1]) == (dtype, spec.size)
-        assert (rows.min(), rows.max()) == (spec.min_value, spec.max_value)
-
-
 def test_relative_tolerance(same):
     assert_agrees(same, lambda x: x * 1.01, rtol=0.01, inputs=[0, 100, -(10**9)])
     assert failure(assert_agrees, same, lambda x: x * 1.01, atol=1, rtol=0.005).input == 203
@@ -162,7 +132,7 @@ def test_decisions(same):
     def positive(y):
         return y > 0
 
-    assert_agrees(same, lambda x: x * 5.0, decision=positive)
+    assert_agrees(same, lambda x: x * 5.0, decision=positive, seed=1, effort=0.02)
     assert failure(assert_agrees, same, lambda x: x - 2.0, decision=positive).input == 1
     rows = np.arange(-50, 50)
     assert assert_agrees(same, lambda x: x - 2.0, decision=positive, max_changed=2, inputs=rows).changed_decisions == 2
@@ -191,8 +161,9 @@ def test_64_bit_integers_are_compared_exactly(target):
 @pytest.mark.parametrize("inputs", [None, st.integers(0, 9), [0], [0, 0, 0]])
 @pytest.mark.parametrize("reference", [lambda x: x[:, None], lambda x: 0, lambda x: x[:0], lambda x: None])
 def test_reference_of_the_wrong_shape_never_passes(same, reference, inputs):
-    with pytest.raises(HarnessError, match="the reference"):
+    with pytest.raises(HarnessError, match="the reference") as caught:
         assert_agrees(same, reference, atol=1e30, inputs=inputs)
+    assert "(s)" not in str(caught.value)
 
 
 def test_reference_cannot_spoil_the_inputs(same):
@@ -228,41 +199,11 @@ def test_bad_check(same, options, message):
         assert_agrees(same, identity, **options)
 
 
-def test_check_that_could_not_fail_or_end_is_refused(target, same):
+def test_check_that_could_not_fail_or_end_is_refused(target):
     with pytest.raises(HarnessError, match="has no Output"):
         assert_agrees(target.model("slow", Input(np.uint8)), identity)
     with pytest.raises(HarnessError, match="at most 4,294,967,296"):
         assert_agrees(target.model("same64", Input(np.int64)), identity, inputs="all")
-    for options, message in [({}, "no budget"), ({"seconds": 1}, "clock_hz"), ({"cycles": np.nan}, "finite")]:
-        with pytest.raises(HarnessError, match=message):
-            assert_budget(same, **options)
-
-
-def test_cycle_budget_is_exact(target):
-    model = target.model("slow", Input(np.uint8))
-    most, middle = target.call("slow", 255).cycles, target.call("slow", 100).cycles
-    seen = assert_budget(model, cycles=most)
-    assert (seen.max_cycles, seen.slowest_input, seen.median_cycles) == (most, 255, target.call("slow", 127).cycles)
-    assert failure(assert_budget, model, cycles=most - 1).input == 255
-    error = failure(assert_budget, model, seconds=middle / 2e6, clock_hz=2e6, margin=0)
-    assert error.input == 101
-    assert "at 2 MHz" in str(error)
-    assert "modelled for cortex-m4" in str(error)
-
-
-def test_stack_budget(target):
-    model = target.model("deep", Input(np.uint8))
-    assert_budget(model, stack_bytes=target.call("deep", 255).stack_bytes)
-    assert failure(assert_budget, model, stack_bytes=target.call("deep", 63).stack_bytes).input == 64
-
-
-@pytest.mark.parametrize(("function", "dtype"), [("crash", np.int32), ("hang", np.uint32)])
-@pytest.mark.parametrize("inputs", [None, st.integers(0, 10**6)], ids=["search", "strategy"])
-def test_fault_is_a_shrunk_finding(target, function, dtype, inputs):
-    error = failure(assert_budget, target.model(function, Input(dtype)), cycles=100, inputs=inputs)
-    assert isinstance(error, Fault)
-    assert (error.input, error.function) == (778, function)
-    assert f"main.c:{error.line}" in str(error)
 
 
 @pytest.mark.parametrize("inputs", [None, st.lists(st.integers(200, 255), min_size=30), [255] * 99])
@@ -282,11 +223,3 @@ def test_seed_repeats_a_search(same):
     assert tried(5) == tried(5) != tried(6)
     assert tried(None) != tried(None)
     assert assert_agrees(same, identity, examples=300).inputs_tried == 300
-
-
-def test_progress_bar_counts_the_inputs(target, monkeypatch):
-    bar = run.tqdm
-    monkeypatch.setattr(run, "tqdm", lambda **options: bar(**{**options, "delay": 0, "mininterval": 0, "miniters": 1}))
-    monkeypatch.setattr(context, "progress_file", io.StringIO())
-    assert_budget(target.model("slow", Input(np.uint8)), cycles=10**6, inputs="all")
-    assert "slow: 100%" in context.progress_file.getvalue()

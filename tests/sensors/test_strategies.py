@@ -1,3 +1,5 @@
+"""The sensor strategies: their types and bounds, what they can reach, and what they shrink to."""
+
 from random import Random
 
 import hypothesis
@@ -10,7 +12,7 @@ import harness
 from harness import CheckFailed, HarnessError, Input, sensors
 
 RECORDINGS = np.int16([[0, 100, -100, 50], [7, 8, 9, 10]])
-quick = settings(max_examples=25)
+quick = settings(max_examples=25, derandomize=True, deadline=None)
 
 
 def simplest(strategy):
@@ -59,9 +61,8 @@ def test_signals_clip_and_fill_one_band():
 
 
 def test_images_have_contrast_and_colour():
-    assert example(
-        sensors.images(np.uint8, (8, 8), max_noise=0), lambda x: abs(np.diff(x.astype(int))).min() > 200
-    ).any()
+    stripes = sensors.images(np.uint8, (2, 4), kinds="stripes", max_noise=0)
+    assert example(stripes, lambda x: abs(np.diff(x.astype(int))).min() > 200).any()
     assert example(sensors.images(np.uint8, (8, 8, 3), max_noise=0), lambda x: (x[..., 0] / 2 > x[..., 2]).all()).any()
 
 
@@ -85,6 +86,17 @@ def test_failure_names_the_shape(compile_text):
         harness.assert_agrees(
             model, lambda x: x.max(1).clip(0, 9000), inputs=sensors.signals(np.int16, 16_000, max_noise=0), seed=1
         )
+
+
+def test_failure_under_given_names_the_shape_too():
+    @quick
+    @given(sensors.adc_readings(1, max_noise=0))
+    def stays_low(readings):
+        assert readings[0] < 100
+
+    with pytest.raises(AssertionError) as caught:
+        stays_low()
+    assert "sensor: levels [100], noise 0" in caught.value.__notes__
 
 
 @pytest.mark.parametrize(
