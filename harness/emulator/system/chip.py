@@ -139,7 +139,7 @@ class System:
         leaving = self._loop.resume_main()
         try:
             self.stop_at({*stops, self.main_end})
-            end = self.advance(leaving, until)
+            end = self._loop.run(leaving, until, interrupts_at_once=True)
         finally:
             self.peripherals.access = Permission.CALL
             self.stop_at(())
@@ -194,17 +194,16 @@ class System:
             self._drop_path()
         self._timeline.end()
 
-    def advance(self, leaving: bool = False, until: int | None = None) -> End:
-        """Run until the batch is done, or to a place given to `stop_at`, or to the first block after the time `until`.
+    def advance(self) -> End:
+        """Run until the batch is done, or to a place given to `stop_at`.
 
-        `leaving` says that the core stands at such a place, and must leave it before it can arrive there.
         A debugger's `Held` may end this halfway, and the next call then goes on with the same path.
         """
         loop = self._loop
         if self._path:
             end = loop.run(*self._leg)
         else:
-            end = loop.run(leaving, until, False)
+            end = loop.run()
             if end is _DONE:
                 return end
             if end is End.ARRIVED and self.cpu.position.pc == self.path_start:

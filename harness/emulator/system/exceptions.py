@@ -1,6 +1,6 @@
 """Enter and leave Cortex-M's exceptions: the frame on the stack, EXC_RETURN, and what both cost.
 
-This works on the register file between two blocks, so it is the same for both engines.
+This works on the register file while neither engine runs, so it is the same for both.
 Source: Armv7-M Architecture Reference Manual (DDI 0403E), B1.5.6 to B1.5.8. The cycles are from Arm's Technical
 Reference Manuals, and leaving is taken to cost as much as entering.
 """
@@ -57,7 +57,7 @@ class Exceptions:
         return bool((self._peripherals.control.vector(number, self._peripherals.registers) or 0) & 1)
 
     def enter(self, number: int, around: Surroundings) -> None:
-        """Take an exception before the next block."""
+        """Take an exception before the next instruction."""
         self._cpu.meter.cycles += self._entry_cycles + self._push(number, around)
 
     def leave(self, around: Surroundings) -> bool:
@@ -164,7 +164,7 @@ class Exceptions:
         else:
             registers[SP] = pointer
         around.registers.has_event = True
-        if position is not None and position.pc == pc:  # the interrupted edge is still to be paid for
+        if position is not None and position.pc == pc:  # go on as if nothing had come between, paying nothing twice
             cpu.machine.position = position
         else:
             cpu.jump(pc & ~1)

@@ -1,7 +1,7 @@
 """Run the Cpu, and do what each of its stops calls for: take an exception, sleep, run a stub or serve a peripheral.
 
-An exception is taken between two basic blocks. The meter's *limit* brings the Cpu back here before the first block that
-would end after the next interrupt is due.
+While the firmware runs, an exception is taken between two basic blocks. The meter's *limit* brings the Cpu back here
+before the first block that would end after the next interrupt is due.
 """
 
 from harness.emulator import registers as r
@@ -94,11 +94,19 @@ class RunLoop:
         around.main_has_arrived = end is End.ARRIVED
         self.sleep = None
 
-    def run(self, leaving: bool, until: int | None, to_sleep: bool) -> End:
-        """Run one `Leg`, whose fields are the arguments, and return how it ended. A fault raises Stopped."""
+    def run(
+        self, leaving: bool = False, until: int | None = None, to_sleep: bool = False, interrupts_at_once: bool = False
+    ) -> End:
+        """Run one `Leg`, whose fields are the first arguments, and return how it ended. A fault raises Stopped.
+
+        With `interrupts_at_once`, an exception that is due comes first even if the core was stopped inside a block.
+        That lets a test provoke a race between two lines. A debugger could not step backwards through such a run.
+        """
         cpu = self.cpu
         position = cpu.position
         departure = (position.pc, cpu.registers[cpu.isa.sp]) if leaving else None
+        if interrupts_at_once and position.step and not Step.from_address(position.step).it_state:
+            self._take_exception(self.timeline.now())
         while True:
             if self.sleep and (end := self._wait(self.sleep, until, to_sleep)):
                 return end
