@@ -8,15 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from harness.calling.binding import slot_of
 from harness.calling.expressions import Expressions
 from harness.calling.packing import Packer, unpack
-from harness.calling.plan import ABIS
-from harness.calling.slots import Locations, Slot
 from harness.calling.values import Array
 from harness.emulator.cpu import Cpu
 from harness.emulator.system.rules import describe
 from harness.errors import HarnessError
+from harness.firmware.abi import ABIS, Locations, slot_of
+from harness.firmware.conventions import VARIADIC
 from harness.firmware.dwarf import WORD
 from harness.firmware.symbols import last_word
 from harness.firmware.types import CType, TypeKind
@@ -80,6 +79,9 @@ def make_stub(expressions: Expressions, name: str, result: Any, cycles: int | No
             f"a stub would miss the copy of {name} that is inlined in {image.frames(copies[0])[-1]}; "
             "stub that caller, or give its registers a rule"
         )
+    obstacle = function.signature.obstacle if function.signature else None
+    if callable(result) and obstacle and obstacle is not VARIADIC:  # the named arguments of such a function are sound
+        raise HarnessError(f"a Python stub could be given wrong arguments, as {name} {obstacle}")
     returns = function.signature.returns if function.signature else WORD
     parameters = function.signature.parameters if function.signature else None
     types = []  # a constant needs no arguments
@@ -90,7 +92,7 @@ def make_stub(expressions: Expressions, name: str, result: Any, cycles: int | No
     value_words = () if returns.kind is TypeKind.VOID else abi.place_result(slot_of(returns, image.abi))
     slots = [slot_of(ctype, image.abi) for ctype in types]
     if value_words is None:
-        slots.insert(0, Slot(4, 4))
+        slots.insert(0, abi.pointer)
     places = [
         _ArgumentPlace(words, slot.size if slot.by_reference else 0)
         for words, slot in zip(abi.place(slots)[0], slots, strict=True)

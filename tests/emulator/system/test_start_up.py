@@ -133,6 +133,16 @@ def test_a_budget_needs_the_cycles_of_the_stubs_on_its_path(image):
         budget(255, {"sensor": 500}, seconds=1e-4, clock_hz=1e6)
 
 
+def test_a_python_stub_is_refused_if_its_arguments_may_lie_elsewhere(compile_text, gcc):
+    source = "int old_style(x) float x; { return x; }  int variadic(int count, ...) { return count; }"
+    mcu = harness.Emulator(compile_text(source, compiler=gcc))
+    with pytest.raises(HarnessError, match="wrong arguments, as old_style has no prototype"):
+        mcu.stub("old_style", lambda x: 0)
+    mcu.stub("old_style", 0)
+    mcu.stub("variadic", lambda count: count)
+    assert len(mcu.assumptions()) == 2
+
+
 def test_the_table_and_the_baseline_name_stubs_and_guesses(image, pytester):
     pytester.makepyfile("""
         import numpy as np, pytest, harness
