@@ -139,7 +139,7 @@ class System:
         leaving = self._loop.resume_main()
         try:
             self.stop_at({*stops, self.main_end})
-            end = self._loop.run(leaving, until, interrupts_at_once=True)
+            end = self._loop.run(leaving, until, splits_blocks=True)
         finally:
             self.peripherals.access = Permission.CALL
             self.stop_at(())

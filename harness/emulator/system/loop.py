@@ -1,7 +1,8 @@
 """Run the Cpu, and do what each of its stops calls for: take an exception, sleep, run a stub or serve a peripheral.
 
-While the firmware runs, an exception is taken between two basic blocks. The meter's *limit* brings the Cpu back here
-before the first block that would end after the next interrupt is due.
+The meter's *limit* brings the Cpu back here before the first basic block that would end after the next interrupt is
+due. In a call or a model's row, the exception is taken there, between two blocks. In a run of the main thread, a tick
+is taken inside that block, as on a chip.
 """
 
 from harness.emulator import registers as r
@@ -19,6 +20,7 @@ from harness.emulator.system.polls import Poll
 from harness.emulator.system.sleep import Sleeper, too_long
 from harness.emulator.system.stacks import Stacks
 from harness.emulator.system.state import End, Sleep, Surroundings
+from harness.emulator.system.ticks import TickStop
 from harness.emulator.system.timeline import Timeline
 from harness.emulator.unicorn.engine import PeripheralAccess
 from harness.firmware.image import Image
@@ -51,6 +53,7 @@ class RunLoop:
         self.breakpoints = Breakpoints(cpu, self.timeline, self.heap, routines, {self.path_start, *returns})
         self.sleep: Sleep | None = None  # how the core waits, if it does
         self.takes_exceptions = True
+        self._tick_stop = TickStop(cpu)
         self._first_stack = 0  # the stack that was in use as the run began
         self._lets_block_run = False  # the next block runs, although it ends after the next interrupt is due
 
@@ -60,6 +63,8 @@ class RunLoop:
         self._first_stack = around.stack_in_use
         self.heap.most_bytes = around.heap[1] - around.heap[0]
         if self.timeline.has_served:
+            if self._tick_stop.step:  # Ctrl-C may have ended the last run just after it was set
+                self._tick_stop.clear()
             self._lets_block_run = False
             self.sleep = None
             self.exceptions.count = 0
@@ -95,17 +100,17 @@ class RunLoop:
         self.sleep = None
 
     def run(
-        self, leaving: bool = False, until: int | None = None, to_sleep: bool = False, interrupts_at_once: bool = False
+        self, leaving: bool = False, until: int | None = None, to_sleep: bool = False, splits_blocks: bool = False
     ) -> End:
         """Run one `Leg`, whose fields are the first arguments, and return how it ended. A fault raises Stopped.
 
-        With `interrupts_at_once`, an exception that is due comes first even if the core was stopped inside a block.
-        That lets a test provoke a race between two lines. A debugger could not step backwards through such a run.
+        With `splits_blocks`, a tick may come inside a block, and so may an exception that is due as the leg starts.
+        Such a run meets races that others cannot, but a debugger could not step backwards through it.
         """
         cpu = self.cpu
         position = cpu.position
         departure = (position.pc, cpu.registers[cpu.isa.sp]) if leaving else None
-        if interrupts_at_once and position.step and not Step.from_address(position.step).it_state:
+        if splits_blocks and position.step and not Step.from_address(position.step).it_state:
             self._take_exception(self.timeline.now())
         while True:
             if self.sleep and (end := self._wait(self.sleep, until, to_sleep)):
@@ -114,15 +119,17 @@ class RunLoop:
                 return End.TIME
             self._set_limit(until)
             try:
-                stop = cpu.advance()
+                stop = self._advance_to_tick() if self._tick_stop.step else cpu.advance()
             except Stopped as stopped:
                 self._on_stopped(stopped)
                 continue
             if stop == _STOP_DONE:
                 return _DONE
+            if stop is None:
+                continue
             now = self.timeline.now()
             if stop == Stop.LIMIT:
-                self._on_limit(now)
+                self._on_limit(now, splits_blocks)
             elif stop == Stop.SERVE:
                 self.sleep = self.instructions.run(now)
             elif stop == Stop.NEW_STACK:
@@ -165,6 +172,19 @@ class RunLoop:
         self.sleep = None
         if sleep is Sleep.SPIN:  # the engines would stop at the endless loop again, before they reach the limit
             self._take_exception(self.timeline.now())
+        return None
+
+    def _advance_to_tick(self) -> int | None:
+        """Run the Cpu while a tick's breakpoint is set. Return None if it stopped there, and otherwise its stop."""
+        cpu = self.cpu
+        try:
+            stop = cpu.advance()
+        finally:
+            step = self._tick_stop.clear()
+        if stop != Stop.BREAKPOINT or cpu.position.step != step:
+            return stop
+        if not self._tick_stop.move_on(self.timeline.now()):
+            self._take_exception(self._tick_stop.time)
         return None
 
     def _on_stopped(self, stopped: Stopped) -> None:
@@ -220,10 +240,11 @@ class RunLoop:
             due = until
         return NEVER if due is None else cpu.meter.cycles + max(due - now, 0)
 
-    def _on_limit(self, now: int) -> None:
+    def _on_limit(self, now: int, splits_blocks: bool) -> None:
         """The next block would end after the limit. Take the exception that is due, or else let that block run.
 
-        A tick that falls inside the block comes before it, unless that would be early by over half of its period.
+        Unless the run `splits_blocks`, a tick that falls inside the block comes before it, or if that would be early by
+        over half of its period, after it.
         """
         cpu = self.cpu
         meter = cpu.meter
@@ -232,7 +253,11 @@ class RunLoop:
             raise too_long(cpu, self.peripherals.access)
         cpu.machine.wakes_on_unmask = False
         early = max(meter.limit - meter.cycles, 0)
-        ticks_early = timers.next_interrupt() == now + early and early <= timers.period // 2
+        is_tick = timers.next_interrupt() == now + early
+        if is_tick and early and splits_blocks and self._tick_stop.set_in_next_block(now + early):
+            self._lets_block_run = True
+            return
+        ticks_early = is_tick and early <= timers.period // 2
         is_taken = self._take_exception(now + early if ticks_early else now)
         self._lets_block_run = meter.limit >= 0 and not (is_taken or ticks_early)
 
