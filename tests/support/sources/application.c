@@ -12,7 +12,7 @@
 #define ADC_DATA REGISTER(0x4001204C)
 #define SYSTICK ((volatile uint32_t *)0xE000E010)
 #define CYCCNT REGISTER(0xE0001004)
-#define APART __attribute__((noipa))
+#define APART __attribute__((noipa)) /* never inlined, so that a test can call it or stop at it */
 
 volatile uint32_t ticks, stage, laps, flags;
 
@@ -46,12 +46,14 @@ APART void delay(uint32_t milliseconds) {
     for (uint32_t start = ticks; ticks - start < milliseconds;) __asm__ volatile("wfi");
 }
 
+/* Returns how many ticks came during n laps. */
 APART uint32_t spin(uint32_t n) {
     uint32_t start = ticks;
     while (n--) __asm__ volatile("nop");
     return ticks - start;
 }
 
+/* Returns 100 for each tick that came while interrupts were masked, and 1 for each that came just afterwards. */
 APART uint32_t spin_masked(uint32_t n) {
     __asm__ volatile("cpsid i");
     uint32_t seen = spin(n), start = ticks;
@@ -76,6 +78,7 @@ APART uint32_t systick_over_four_nops(void) {
     return before - after;
 }
 
+/* These two set a bit through its bit-band alias. */
 APART uint32_t set_flag(uint32_t bit) {
     REGISTER(0x22000000 + ((uint32_t)&flags - 0x20000000) * 32 + 4 * bit) = 1;
     return flags;
@@ -98,6 +101,7 @@ APART int32_t sense(uint8_t channel) {
 
 APART uint32_t allocate(uint32_t size) { return malloc(size) != 0; }
 
+/* Takes so many bytes of stack. */
 APART uint32_t frame(uint32_t size) {
     volatile uint8_t bytes[size];
     return bytes[0] = 1;

@@ -3,7 +3,7 @@
 
 #define REGISTER(address) (*(volatile uint32_t *)(address))
 #define BYTE(address) (*(volatile uint8_t *)(address))
-#define APART __attribute__((noipa))
+#define APART __attribute__((noipa)) /* never inlined, so that a test can call it or stop at it */
 #define SETTLE() __asm__ volatile("dsb\n isb" ::: "memory")
 #define SPECIAL(name) ({ uint32_t value; __asm__ volatile("mrs %0, " #name : "=r"(value)); value; })
 #define SET(name, value) __asm__ volatile("msr " #name ", %0\n isb" ::"r"(value) : "memory")
@@ -13,6 +13,7 @@ static uint32_t seed, steps_left, digest, process_stack[256];
 volatile uint32_t handled;
 static volatile float sum;
 
+/* `draw` is the script: a seeded random number. `note` adds what was seen to the digest. */
 static uint32_t draw(uint32_t below) { return ((seed = seed * 1664525 + 1013904223) >> 16) % below; }
 static void note(uint32_t word) { digest = (digest ^ word) * 16777619 + 1; }
 
@@ -61,6 +62,7 @@ __attribute__((naked)) static void on_stack(void (*function)(void), uint32_t *to
 
 extern uint32_t stack_top[];
 
+/* Plays the script with this number, under random priorities, and returns the digest of all that was seen. */
 APART uint32_t schedule(uint32_t number) {
     seed = number * 2654435761u, steps_left = STEPS, digest = 0, sum = 0;
     REGISTER(0xE000ED0C) = 0x05FA0000 | draw(8) << 8;
@@ -142,6 +144,7 @@ APART uint32_t protect_if(uint8_t wanted) { return wanted ? (protect(0), 0) : to
 /* A short function, for an interrupt to land in. */
 APART uint32_t sample(uint8_t index) { return guarded[32 + (index & 7)]; }
 
+/* For QEMU: prints the digest of every schedule through semihosting, and exits. */
 APART int main(void) {
     static uint32_t digests[SCHEDULES];
     for (int n = 0; n < SCHEDULES; n++) digests[n] = schedule(n);

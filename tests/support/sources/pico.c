@@ -4,10 +4,11 @@
 #define REGISTER(address) (*(volatile uint32_t *)(address))
 #define SET(address) REGISTER((address) + 0x2000)
 #define CLEAR(address) REGISTER((address) + 0x3000)
-#define APART __attribute__((noipa))
+#define APART __attribute__((noipa)) /* never inlined, so that a test can call it or stop at it */
 
 __attribute__((section(".boot2"), used)) const uint8_t second_stage[256] = {0x00, 0xB5};
 
+/* Asks the boot ROM for a routine or a table. `table` is where the ROM's header points at the list to search. */
 static void *look_up(uint32_t table, const char code[2]) {
     volatile uint32_t finder = 0x18;
     return ((void *(*)(uint32_t, uint32_t))(uint32_t) * (uint16_t *)finder)(*(uint16_t *)table, code[0] | code[1] << 8);
@@ -61,6 +62,7 @@ APART uint32_t busy_wait(uint32_t microseconds) {
     return laps;
 }
 
+/* Reads spin lock 1 twice, and returns both values as decimal digits. */
 APART uint32_t claim_twice(void) {
     uint32_t first = REGISTER(0xD0000104), second = REGISTER(0xD0000104);
     REGISTER(0xD0000104) = 0;
