@@ -278,7 +278,9 @@ class Peripherals:
         return self.access is not Permission.START_UP and not has_mpu
 
     def _add_shortcut(self, address: int) -> bool:
-        """Leave a shortcut for a register that has just been reached. Return False if it cannot have one."""
+        """Leave a shortcut for a register that has just been reached. Return False if it gets none."""
+        if not self.shortcuts.are_worthwhile():
+            return False
         registers = self.registers
         is_modelled = address in self._own or (self.pico and not self.pico.is_plain(address))
         if is_modelled or address in self.feeds or address & -PAGE in registers.erased or not self._allows_shortcuts():

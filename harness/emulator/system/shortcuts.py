@@ -1,7 +1,7 @@
 """Hand simple registers to the compiled hooks of `unicorn/devices.py`, and read back what the firmware did with them.
 
-Python serves the first access to a register in each run, and then leaves a shortcut for the accesses that follow. A
-shortcut changes how long a run takes, and never what the firmware sees.
+Python serves a run's first few accesses, and the first to each register. It then leaves a shortcut for those that
+follow. A shortcut changes how long a run takes, and never what the firmware sees.
 """
 
 from harness.emulator.cpu import Cpu
@@ -13,6 +13,7 @@ from harness.emulator.unicorn.devices import SHORTCUTS, ClockShortcut, Shortcut,
 from harness.native import address_of
 
 _NEVER_WRITTEN = -1
+_ACCESSES_WITHOUT = 4  # a run with no more than these is quicker without shortcuts
 
 
 class Shortcuts:
@@ -26,11 +27,13 @@ class Shortcuts:
         self._slots = (Shortcut * SHORTCUTS)()
         self._used: dict[int, Shortcut] = {}  # by slot
         self._feeds: set[Feed] = set()  # the shortcuts point into these, so they must stay alive
+        self._accesses = 0  # that Python has served, since the shortcuts were cleared
         self._clock_reader = 0  # the Step that last read a timer
         self._has_clock = False
 
     def clear(self) -> None:
         """Send every access to Python again. What was not read back is lost."""
+        self._accesses = 0
         if self._devices.shortcuts:
             for shortcut in self._used.values():
                 shortcut.address = 0
@@ -40,6 +43,11 @@ class Shortcuts:
             self._devices.shortcuts = 0
             self._devices.is_ahead = False
             self._devices.last_site = 0
+
+    def are_worthwhile(self) -> bool:
+        """Count an access that Python serves, and return whether there have been enough to pay for shortcuts."""
+        self._accesses += 1
+        return self._accesses > _ACCESSES_WITHOUT
 
     def add_register(self, address: int, rule: Register | None, registers: Registers) -> bool:
         """Leave a shortcut for a register that acts as RAM but for its rule. Return False if the rule needs Python."""

@@ -47,12 +47,13 @@ class Timeline:
         self._row = self._cpu.batch.row = -1
         self._first_cycles = meter.cycles
         self._first_instructions = meter.instructions
-        self._peripherals.use(self.around.registers)
+        self._peripherals.registers = self.around.registers
         self._peripherals.shortcuts.row_start = self.row_start.registers if self.row_start else None
         if self.has_served:
             self.has_served = False
             self._sleeper.wakes = 0
             self._stacks.start_row()
+            self._peripherals.shortcuts.clear()
             self._peripherals.polls.start_row(-1)
             self._peripherals.forget_reads()
 

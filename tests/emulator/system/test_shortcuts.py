@@ -125,8 +125,8 @@ def test_python_serves_only_the_first_accesses(mcu, monkeypatch, function):
 
 def test_what_one_row_writes_is_unknown_to_the_next(mcu):
     with pytest.raises(Fault, match="never written") as caught:
-        mcu.model("write_if", Input(np.uint8)).run([1, 1, 0])
-    assert caught.value.row == 2
+        mcu.model("write_if", Input(np.uint8)).run([1] * 9 + [0])
+    assert caught.value.row == 9
 
 
 def test_a_register_that_the_mpu_comes_to_forbid_loses_its_shortcut(mcu):
