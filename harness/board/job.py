@@ -179,7 +179,7 @@ class _Builder:
     def _is_overwritten(self, output: Argument) -> bool:
         """Whether every row brings the bytes that an output without a buffer of its own starts with."""
         form = output.form
-        holder, _ = form.within
+        holder = form.within.piece
         if holder is not None:
             return self._plan.arguments[holder].form.role is Role.INPUT
         inputs = [argument.form for argument in self._plan.in_place if argument.form.role is Role.INPUT]
@@ -239,7 +239,7 @@ class _Builder:
         offset, size = workspace.preserved
         after = workspace.after + offset
         steps = [AgentStep(StepKind.COMPARE, after, workspace.before + offset, size, breach=Breach.REGISTER)]
-        holders = [output.form.within[0] for output in plan.in_place if output.form.role is Role.OUTPUT]
+        holders = [output.form.within.piece for output in plan.in_place if output.form.role is Role.OUTPUT]
         holding_outputs = {plan.arguments[number] for number in holders if number is not None}
         for buffer in plan.buffers:
             form = buffer.form

@@ -28,9 +28,9 @@ def terminals(plan: Plan, role: Role | None = None) -> list[Span]:
     """Return the inputs and outputs that lie in variables, or only those of one role."""
     spans = []
     for argument in plan.in_place:
-        holder, address = argument.form.within
-        if holder is None and role in (None, argument.form.role):
-            spans.append(Span(address, argument.form.nbytes))
+        form = argument.form
+        if form.within.piece is None and role in (None, form.role):  # in no piece, the offset is an address
+            spans.append(Span(form.within.offset, form.nbytes))
     return spans
 
 

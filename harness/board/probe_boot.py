@@ -23,7 +23,7 @@ class ProbeBoot:
     def __init__(self, probe: Probe, image: Image, place: str, timeout: float) -> None:
         assert image.vectors
         self.place = place
-        self.reset_handler = image.vectors[1]
+        self.reset_handler = image.vectors.reset_handler
         self.fault_handlers: list[int] = []  # that the firmware has at its place; HardFault's comes first
         self._probe = probe
         self._image = image

@@ -65,7 +65,7 @@ def share_out_ram(image: Image, top: int, free_ram: Span | None, paint_bytes: in
         unused = between(floor, home.address) if ends_at_variables else EMPTY
     else:
         home = free_ram
-        first_pointer = image.vectors[0] if image.vectors else top
+        first_pointer = image.vectors.stack_top if image.vectors else top
         if home.address < max(first_pointer, top + 8) and top < home.end:
             raise HarnessError(f"free_ram= overlaps the stack that is in use above {top:#x}; name RAM that is free")
         if home.address < top:

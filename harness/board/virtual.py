@@ -30,7 +30,7 @@ class _VirtualBoard:
         self._layout = memory_map(image, core, None, None)
         self._chip = System(Blueprint(image, core, self._layout, NEVER // 2, translate=True))
         self._cpu = self._chip.cpu
-        self._reset_handler = image.vectors[1]
+        self._reset_handler = image.vectors.reset_handler
         self._answered = {address: name for name in _ANSWERED if (address := image.address_of(name)) is not None}
         self._chip.stop_at(self._answered)
         self._to_chip: deque[int] = deque()

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from harness.board.link import Agent, Write
 from harness.board.spans import Span
-from harness.calling.slots import Location
 from harness.errors import HarnessError
+from harness.firmware.abi import Location
 from harness.firmware.image import Image
 
 MASK = "mask"  # stands for the interrupt mask among the names of registers

@@ -87,7 +87,7 @@ class ProbeStandIn(CoreView):
         self.chip.surround(around)
         self.chip.begin(isolated=False)
         self.cpu.start_thread(top)
-        self.cpu.jump(self.image.vectors[1])
+        self.cpu.jump(self.image.vectors.reset_handler)
 
     def _trip(self):
         """Count one round trip, and take its time."""
