@@ -1,7 +1,7 @@
 """The cycle counter in a Cortex-M's DWT unit, as a witness against the counter of a port.
 
 DWT counts the core's own clock, whatever the buses and the timers' prescalers do.
-Source: Armv7-M Architecture Reference Manual (DDI 0403E), C1.6.5 for DEMCR and C1.8 for DWT.
+The registers are those that targets/cortex-m/mcu_cortex_m.h sets up on the device.
 """
 
 import contextlib
