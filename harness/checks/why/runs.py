@@ -82,7 +82,7 @@ class Sites:
         """Return the number of a site, and add the site if it is new."""
         if (address, routine) not in self._numbers:
             self._numbers[address, routine] = len(self.all)
-            self.all.append(Site(trace.instructions[address], trace, self.image.abi.endswith("vfp"), routine))
+            self.all.append(Site(trace.instructions[address], trace, self.image.architecture.is_hard_float, routine))
         return self._numbers[address, routine]
 
     def is_called_at(self, address: int) -> bool:
