@@ -1,11 +1,10 @@
 """`mcu-harness init` writes tests that run, for functions and for networks."""
 
-import subprocess
-import sys
 from pathlib import Path
 
 import dense_network as network
 import pytest
+from in_process import PytestProject
 
 from harness.checks.context import context
 from harness.cli.main import main
@@ -51,7 +50,7 @@ def test_a_buffer_grows_as_far_as_any_input_reaches(init, compile_text):
     assert "Input(np.uint8, 41),  # in\n        Input(np.uint8, 16),  # table" in Path("test_look_up.py").read_text()
 
 
-def test_the_written_tests_pass_sound_firmware_and_fail_faulty(init, compile_text, tmp_path):
+def test_the_written_tests_pass_sound_firmware_and_fail_faulty(init, compile_text, tmp_path, monkeypatch, capsys):
     image = compile_text(SOURCE)
     assert [init(image, words)[0] for words in ("predict --setup setup", "sum", "tick")] == [0, 0, 0]
     assert "Input(np.int8, 37),  # in\n        Output(np.int32, 5),  # out" in Path("test_predict.py").read_text()
@@ -63,8 +62,8 @@ def test_the_written_tests_pass_sound_firmware_and_fail_faulty(init, compile_tex
     layers = "--layer dense=arena --layer dense=&arena[8]"
     assert init(network.firmware(compile_text, fault=2), f"predict --reference int8.tflite {layers}")[0] == 0
 
-    command = [sys.executable, "-m", "pytest", "--tb=line", f"--mcu-effort={EFFORT}", "--mcu-seed=0"]
-    text = subprocess.run(command, capture_output=True, text=True).stdout
+    project = PytestProject(tmp_path, monkeypatch, capsys)
+    text = project.run("--tb=line", f"--mcu-effort={EFFORT}", "--mcu-seed=0").stdout.str()
     assert "1 failed, 8 passed" in text
     assert "FAILED test_predict.py::test_agrees_on_searched_inputs" in text
     assert "layer 0 (dense) is the first" in text

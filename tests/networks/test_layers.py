@@ -1,5 +1,8 @@
 """Layers that a user names: their outputs and cycles, and how they are compared."""
 
+from concurrent.futures import ThreadPoolExecutor
+
+import dense_network as network
 import numpy as np
 import pytest
 
@@ -101,3 +104,45 @@ def test_search_climbs_to_the_extremes_of_a_layer(compile_text):
     model = harness.Emulator(compile_text(source)).model("net", Input(np.int8, 40), layers=layers)
     with pytest.raises(harness.CheckFailed, match=r"layer 0 \(sum\).*65536"):
         harness.assert_agrees(model, lambda x: (7.0 * x @ weights, np.zeros(len(x))), examples=3000, seed=0)
+
+
+def dense_layers(mcu, *buffers):
+    """Return the generated form of the dense network, with a layer for each (size, place) of a buffer."""
+    layers = [Layer("dense", Output(np.int8, size, at=at)) for size, at in buffers]
+    return mcu.model("predict", Input(np.int8, 6), Output(np.int8, 3), layers=layers)
+
+
+def test_named_layers_that_do_not_match_the_file_are_an_error(compile_text):
+    """Only the first layer shows this fault, so to compare just the outputs would pass it."""
+    loud = [[127] * 6]
+    faulty = harness.Emulator(network.firmware(compile_text, fault=2))
+    with pytest.raises(harness.HarnessError, match=r"give int8\[4\], but those of .* give int8\[4\], int8\[3\]"):
+        harness.assert_agrees(dense_layers(faulty, (4, "&arena[0]")), network.tflite(), inputs=loud)
+    both = (4, "&arena[0]"), (3, "&arena[8]")
+    with pytest.raises(harness.CheckFailed, match="later layers mask"):
+        harness.assert_agrees(dense_layers(faulty, *both), network.tflite(), inputs=loud)
+    sound = harness.Emulator(network.firmware(compile_text))
+    harness.assert_agrees(dense_layers(sound, *both), network.tflite(), inputs=loud)
+
+
+def test_layers_of_a_function_are_not_dropped_for_an_executor(compile_text):
+    mcu = harness.Emulator(compile_text(SHARED))
+    mcu.write("wrong_at", 21)
+    rows = [[0, 40, 0, 0]]
+    with ThreadPoolExecutor(1) as executor:
+        with pytest.raises(harness.HarnessError, match="layers"):
+            harness.assert_agrees(shared(mcu), by_layer, inputs=rows, executor=executor)
+        harness.assert_agrees(shared(mcu), lambda x: by_layer(x)[-1], inputs=rows, executor=executor)
+
+
+def test_layers_that_were_asked_for_are_an_error_on_a_board(compile_text):
+    image = network.firmware(compile_text, core="mps2-an386")
+    rows = [[1] * 6]
+    with harness.Board(image, "virtual", board="mps2-an386") as mcu:
+        model = dense_layers(mcu, (4, "&arena[0]"), (3, "&arena[8]"))
+        outputs = model.run(rows).outputs[0]
+        with pytest.raises(harness.HarnessError, match=r"mcu_needs\('layers'\)"):
+            harness.assert_agrees(model, network.tflite(), inputs=rows)
+        with pytest.raises(harness.HarnessError, match=r"mcu_needs\('layers'\)"):
+            harness.assert_agrees(model, lambda x: (np.zeros((1, 4)), outputs, outputs), inputs=rows)
+        harness.assert_agrees(dense_layers(mcu), network.tflite(), inputs=rows)

@@ -1,21 +1,14 @@
 """The layers of an interpreter: the first that differs from its file, their table, and what the gate makes of them."""
 
 import re
-import subprocess
-import sys
 
 import dense_network as network
 import numpy as np
 import pytest
+from gating import Releases
 
 import harness
 
-BUDGET = """
-import harness
-def test_budget(mcu):
-    mcu.call("setup")
-    harness.assert_budget(harness.tflite_micro(mcu), cycles=10_000, inputs=[[1] * 6, [-9] * 6])
-"""
 X = np.random.default_rng(0).normal(0, 1.5, (40, 6))
 
 
@@ -95,22 +88,26 @@ def test_what_start_up_has_guessed_is_kept_with_the_model(compile_text):
     assert harness.tflite_micro(mcu).guesses == mcu.guesses() != []
 
 
+class NetworkReleases(Releases):
+    """Builds of the dense network. `slow` moves cycles between its layers, and `padding` makes its arena larger."""
+
+    def __init__(self, compile_text, folder, test):
+        super().__init__(compile_text, folder, "", {}, test)
+
+    def image(self, padding=0, slow=False):
+        return network.firmware(self._compile_text, f"-DPADDING={padding}", slow=slow)
+
+
 def test_gate_sees_one_layer_slow_down_and_the_arena_grow(compile_text, tmp_path):
-    (tmp_path / "test_budget.py").write_text(BUDGET)
+    def budget(mcu):
+        mcu.call("setup")
+        harness.assert_budget(harness.tflite_micro(mcu), cycles=10_000, inputs=[[1] * 6, [-9] * 6])
 
-    def run(image, *options):
-        command = [sys.executable, "-m", "pytest", f"--mcu-firmware={image}", *options]
-        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-
-    sound = network.firmware(compile_text)
-    assert run(sound, "--mcu-save-baseline=old.json").returncode == 0
-    result = run(
-        network.firmware(compile_text, "-DPADDING=20", slow=True), "--mcu-baseline=old.json", "--mcu-report=r.html"
-    )
-    assert result.returncode == 1
-    assert re.search(r"worse.*most cycles of layer 0 \(FULLY_CONNECTED\)", result.stdout)
-    assert not re.search(r"worse.*layer [12]", result.stdout)
-    assert re.search(r"worse.*arena.*112.*132", result.stdout)
-    report = (tmp_path / "r.html").read_text()
+    releases = NetworkReleases(compile_text, tmp_path, budget).save()
+    report = releases.report(padding=20, slow=True)
+    assert releases.findings
+    assert re.search(r"worse.*most cycles of layer 0 \(FULLY_CONNECTED\)", releases.text)
+    assert not re.search(r"worse.*layer [12]", releases.text)
+    assert re.search(r"worse.*arena.*112.*132", releases.text)
     assert "<td>layer 0 (FULLY_CONNECTED)</td>" in report
     assert "<dt>arena</dt><dd>132 bytes <small>was 112" in report

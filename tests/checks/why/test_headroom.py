@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from gating import Releases
 
 import harness
 from harness import Input, Output
@@ -45,20 +46,12 @@ def test_the_search_finds_the_extremes(compile_text):
             harness.find_headroom(model, lines=0)
 
 
-def test_the_report_lists_them(pytester, compile_text):
-    pytester.makepyfile(
-        f"""
-        import numpy as np
-        import harness
+def test_the_report_lists_them(compile_text, tmp_path):
+    def budget(mcu):
+        harness.assert_budget(mcu.model("predict", X, Output(np.int16, 2)), cycles=1000, inputs=EXTREMES)
 
-        def test_budget():
-            with harness.Emulator({str(compile_text(SOURCE, flags=["-Os"]))!r}) as mcu:
-                model = mcu.model("predict", harness.Input(np.int16, 8), harness.Output(np.int16, 2))
-                harness.assert_budget(model, cycles=1000, inputs={EXTREMES.tolist()})
-        """
-    )
-    pytester.runpytest_subprocess("--mcu-report=report.html").assert_outcomes(passed=1)
-    page = (pytester.path / "report.html").read_text()
+    source = SOURCE.removeprefix("#include <stdint.h>\n")  # which Releases puts back
+    page = Releases(compile_text, tmp_path, source, {}, budget).report()
     assert "<td>main.c:7 in predict</td><td><code>sum += x[i] * 16383;</code></td>" in page
 
 
