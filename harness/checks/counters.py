@@ -88,17 +88,23 @@ def fail_if_counters_go_wrong(reruns: Reruns, conditions: Conditions, picks: Seq
     target = reruns.rehearsal.target
     if Capability.NO_LATENCY not in target.has or not target.image.has_debug:
         return
-    present = target.save_state()
-    try:
-        for pick, counters in _find_counters(reruns, conditions, picks).items():
-            while counters:
-                try:
-                    _Ageing(reruns, conditions, pick, counters).examine()
-                    break
-                except _Astray as astray:
-                    counters = [counter for counter in counters if counter.name not in astray.names]
-    finally:
-        target.load_state(present)  # a fault resets the target, also one that is then put down to an index
+    with target.lock:
+        present = target.save_state()
+        try:
+            for pick, counters in _find_counters(reruns, conditions, picks).items():
+                _age_those_on_course(reruns, conditions, pick, counters)
+        finally:
+            target.load_state(present)  # a fault resets the target, also one that is then put down to an index
+
+
+def _age_those_on_course(reruns: Reruns, conditions: Conditions, pick: int, counters: list[_Counter]) -> None:
+    """Examine the counters that one row moves, and start again without any that turn out to be none."""
+    while counters:
+        try:
+            _Ageing(reruns, conditions, pick, counters).examine()
+            return
+        except _Astray as astray:
+            counters = [counter for counter in counters if counter.name not in astray.names]
 
 
 def _find_counters(reruns: Reruns, conditions: Conditions, picks: Sequence[int]) -> dict[int, list[_Counter]]:
@@ -238,7 +244,9 @@ class _Ageing:
             self._require_on_course(ages, values)
             return None
         if not isinstance(outcome, Fault):
-            self._require_on_course(ages[: problem.row + 1], values)
+            # The row that goes wrong may itself set a counter back. That only excuses it if it follows a jump in age.
+            follows_jump = problem.row > 0 and ages[problem.row] - ages[problem.row - 1] > 1
+            self._require_on_course(ages[: problem.row + 1 if follows_jump else problem.row], values)
         elif problem.row > _WARM_UP_ROWS:  # a fault hides what the rows before it did
             return self._problem_at(later_ages[: problem.row - _WARM_UP_ROWS]) or problem
         return problem

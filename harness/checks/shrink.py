@@ -4,6 +4,7 @@ Where the bounds leave out zero, the value nearest to it takes its place.
 """
 
 import contextlib
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +18,8 @@ MAX_SECONDS = 10  # nominal and not timed, so that one failure shrinks to one in
 _MAX_RUNS = 4000
 _MOST_CANDIDATES = 256  # in one run
 _FEWEST_STEPS = 4  # between zero and a value, however few candidates a run takes
+_HALVINGS_TOGETHER = 16  # of the longest step that all elements can take together
+_PASSES_ONE_BY_ONE = 3  # if elements still move after so many passes, they hold each other back
 
 
 class _Spent(Exception):
@@ -26,16 +29,19 @@ class _Spent(Exception):
 def shrink(trial: Trial, case: Batch) -> Batch:
     """Return the simplest case that was found to fail as well."""
     shrinker = _Shrinker(trial, case)
-    before = None
     with contextlib.suppress(_Spent):
-        while shrinker.case is not before:
+        for passes in itertools.count():
             before = shrinker.case
             if trial.stream:
                 shrinker.drop_rows()
             for number in range(len(case)):
                 shrinker.clear_spans(number)
             for number in range(len(case)):
+                if passes >= _PASSES_ONE_BY_ONE:
+                    shrinker.lower_together(number)
                 shrinker.lower_values(number)
+            if shrinker.case is before:
+                break
     return shrinker.case
 
 
@@ -90,6 +96,26 @@ class _Shrinker:
                 candidates[:, index] = values
                 if self._try(number, candidates) is None:
                     break
+
+    def lower_together(self, number: int) -> None:
+        """Move all of one Input's elements that are not zero towards it by the same amount, as far as they will go.
+
+        Where a failure needs its elements close together, as in a quiet signal on a large offset, each alone can only
+        take a small step.
+        """
+        spec = self._trial.model.inputs[number]
+        while True:
+            flat = self.case[number].ravel()
+            zeros = np.tile(_zeros(spec), flat.size // spec.size).astype(np.float64)
+            offsets = flat - zeros
+            if not offsets.any() or not np.isfinite(offsets).all():
+                return
+            amounts = abs(offsets[offsets != 0]).min() / 2.0 ** np.arange(_HALVINGS_TOGETHER)
+            candidates = spec.nearest(flat - amounts[:, None] * np.sign(offsets))
+            # Rounding may leave a candidate where it was.
+            is_nearer = (abs(candidates - zeros) < abs(offsets)).any(1)
+            if self._try(number, candidates[is_nearer]) is None:
+                return
 
     def _try(self, number: int, candidates: Array) -> int | None:
         """Adopt the first of these flattened versions of one Input that fails, and return its index."""

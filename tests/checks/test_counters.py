@@ -21,6 +21,8 @@ uint32_t left = 3000000000u;
 int runs_down(int8_t x) { if (--left == 0xFFFFFFFF) __builtin_trap(); return x; }
 int32_t drift;
 int creeps_down(int8_t x) { if (x < 0) drift += x; return drift < -1000000000 ? 0 : x; }
+uint32_t serial;
+int skips_a_beat(int8_t x) { if (++serial) return x; serial = 1; return 0; }
 uint16_t age;
 int wears_out(int8_t x) { return ++age ? x : 0; }
 uint32_t uses;
@@ -60,6 +62,7 @@ def same(x):
         ("goes_negative", [], "calls", 2**31),
         ("times_out", [Output(np.int8)], "clock.now_ms[1]", 2**32 // 10 + 1),
         ("runs_down", [], "left", 3_000_000_001),
+        ("skips_a_beat", [], "serial", 2**32),
         ("creeps_down", [], "drift", 10_000_001),
     ],
 )

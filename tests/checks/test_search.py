@@ -37,6 +37,13 @@ def test_no_false_alarm(name):
     assert assert_agrees(model, reference, atol=atol, seed=1, examples=10_000).inputs_tried == 10_000
 
 
+def test_elements_that_must_stay_close_together_are_shrunk_together():
+    spec, atol, reference = CASES["offset_variance"]
+    with pytest.raises(CheckFailed) as caught:
+        assert_agrees(emulator().model("offset_variance", spec), reference, atol=atol, seed=1)
+    assert caught.value.input.sum() == 16 * 30000 + 1  # the least at which the fault is planted
+
+
 def test_slowest_input_without_a_limit():
     model = emulator().model("slow_peaks", Input(np.int16, 24))
     seen = harness.find_slowest(model, seed=1, effort=0.5)
@@ -111,10 +118,11 @@ def test_strategy_is_steered_to_a_narrow_peak(compile_text):
         assert_agrees(model, peak, atol=1996, inputs=st.tuples(st.integers(0, 1000), st.integers(0, 1000)), seed=1)
 
 
-def test_stream_search_reaches_a_sum_that_creeps(compile_text):
+def test_stream_search_reaches_a_sum_that_creeps(compile_text, monkeypatch):
+    monkeypatch.setattr("harness.checks.shrink.MAX_SECONDS", 0)  # thousands of rows are needed, and none can go
     model = harness.Emulator(
         compile_text("int add(signed char x) { static int sum; return (sum += x) % 300000; }")
     ).model("add", Input(np.int8))
     with pytest.raises(CheckFailed) as caught:
-        assert_agrees(model, lambda x: np.cumsum(x), stream=True, seed=1)
+        assert_agrees(model, lambda x: np.cumsum(x), stream=True, seed=1, effort=0.125)
     assert abs(caught.value.input.sum()) >= 300_000

@@ -16,7 +16,8 @@ quick = settings(max_examples=25, derandomize=True, deadline=None)
 
 
 def simplest(strategy):
-    return hypothesis.find(strategy, lambda _: True, random=Random(0))
+    unexplained = settings(phases=[hypothesis.Phase.generate, hypothesis.Phase.shrink])
+    return hypothesis.find(strategy, lambda _: True, random=Random(0), settings=unexplained)
 
 
 @pytest.mark.parametrize(
@@ -63,7 +64,8 @@ def test_signals_clip_and_fill_one_band():
 def test_images_have_contrast_and_colour():
     stripes = sensors.images(np.uint8, (2, 4), kinds="stripes", max_noise=0)
     assert example(stripes, lambda x: abs(np.diff(x.astype(int))).min() > 200).any()
-    assert example(sensors.images(np.uint8, (8, 8, 3), max_noise=0), lambda x: (x[..., 0] / 2 > x[..., 2]).all()).any()
+    flat = sensors.images(np.uint8, (8, 8, 3), kinds="flat", max_exposure=1, max_noise=0)
+    assert example(flat, lambda x: (x[..., 0] / 2 > x[..., 2]).all()).any()
 
 
 @quick
