@@ -325,5 +325,5 @@ def _run(
     # Beside any Output, a rehearsal no longer lists the return value among the outputs, so that is put back.
     named = {} if original.bound.outputs else original.named_outputs(results.values, [])
     named |= zip(watching.blank_outputs(), results.outputs, strict=True)
-    own = [named[name] for name in reruns.trial.model.output_names]
+    own = [named[name] for name in original.blank_outputs()]
     return replace(results, outputs=own), [named[name] for name in names]
