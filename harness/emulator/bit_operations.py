@@ -13,6 +13,8 @@ _WORD = 0xFFFF_FFFF
 
 
 class BitOperation(enum.IntEnum):
+    """What an instruction of these extensions does. `compute` and the engines rely on the order."""
+
     NONE = 0
     # These move words, and each engine does that in its own way.
     LOAD = enum.auto()
@@ -58,6 +60,7 @@ class BitOperation(enum.IntEnum):
 
 
 def operation_of(instruction: Instruction) -> BitOperation:
+    """Return what an instruction does, or NONE if Unicorn can run it."""
     if not instruction.extension:
         return BitOperation.NONE
     if instruction.name == "ldr":
@@ -68,11 +71,12 @@ def operation_of(instruction: Instruction) -> BitOperation:
 
 
 def compute(operation: int, x: Any, y: Any) -> Any:
-    """A number whose low word is the result, from two unsigned words in 64 bits.
+    """Return a number whose low word is the operation's result. `x` and `y` are unsigned words, held in 64 bits.
 
     No `if` looks at the operands, so the translator can run this on its symbolic values, as Numba does on numbers.
     """
-    bit = (x & 0 | 1) << (y & 31)
+    one = x & 0 | 1  # of the operands' type
+    bit = one << (y & 31)
     if operation == BitOperation.AND:
         return x & y
     if operation == BitOperation.XOR:
@@ -89,7 +93,8 @@ def compute(operation: int, x: Any, y: Any) -> Any:
         return x ^ ~y
     if BitOperation.MIN <= operation <= BitOperation.MAXU:
         bias = 0x8000_0000 if operation == BitOperation.MIN or operation == BitOperation.MAX else 0
-        change_if_less = (x ^ y) & (x ^ bias) - (y ^ bias) >> 32
+        ones_if_less = (x ^ bias) - (y ^ bias) >> 32
+        change_if_less = (x ^ y) & ones_if_less
         return change_if_less ^ (y if operation <= BitOperation.MINU else x)
     if operation == BitOperation.ROL:
         return (x << 32 | x) << (y & 31) >> 32
@@ -113,7 +118,8 @@ def compute(operation: int, x: Any, y: Any) -> Any:
         return (x & 0xFFFF ^ 0x8000) - 0x8000
     if operation == BitOperation.ORC_B:
         return (((x & 0x7F7F_7F7F) + 0x7F7F_7F7F | x) >> 7 & 0x0101_0101) * 0xFF
-    if operation <= BitOperation.CPOP:  # the first two make ones of the zeros that they count
+    if operation <= BitOperation.CPOP:
+        # CLZ and CTZ first turn the zeros that they count into the only ones. Then the ones are added up in pairs.
         if operation == BitOperation.CLZ:
             for distance in (1, 2, 4, 8, 16):
                 x = x | x >> distance
@@ -144,5 +150,7 @@ compute_compiled = compiled(compute)
 
 @compiled
 def listed_register(number: int) -> int:
-    """The register that a push or a pop keeps in this word of its memory: ra, then s0, s1 and so on."""
-    return 1 if number == 0 else 7 + number if number < 3 else 15 + number
+    """Return the register that a push or a pop keeps in this word of its memory: ra, then s0, s1 and so on."""
+    if number == 0:
+        return 1
+    return 7 + number if number < 3 else 15 + number  # s0 and s1 are x8 and x9, and s2 is x18

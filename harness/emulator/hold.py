@@ -4,26 +4,43 @@ The *clock* of an instruction is the number of instructions that the machine has
 has the same instruction at each clock, so going backwards is running again up to an earlier one.
 """
 
+import ctypes
+
 import numpy as np
 
 from harness.emulator import registers as r
 from harness.emulator.machine import Machine, Step, Stop, halt
-from harness.native import at, compiled
+from harness.native import NativeRecord, at, compiled
 
-# Each point is three 64-bit numbers: its first address, the one after its last, and a sum of these.
-RUNS, READS, WRITES = 1, 2, 4
+RUNS = 1
+READS = 2
+WRITES = 4
+
+
+class HoldPoint(NativeRecord):
+    """A breakpoint or a watchpoint."""
+
+    start: int
+    end: int  # the address after its last
+    stops_on: int  # a sum of RUNS, READS and WRITES
+
+
+_POINT_BYTES = ctypes.sizeof(HoldPoint)
 
 
 @compiled
 def stops(machine: Machine, step: Step, accessed: int, executes: bool) -> bool:
-    """Halt the machine if it is to stop before this step, whose access to memory starts at `accessed`."""
+    """Halt the machine if it is to stop before this step, and return whether it is.
+
+    The step's access to memory starts at `accessed`. One that IT skips, and so never `executes`, meets no point.
+    """
     hold = machine.hold
     hold.clock = machine.meter.instructions - step.remaining
+    access = WRITES if step.writes else READS
     for number in range(hold.point_count if executes else 0):
-        point = at(hold.points + 24 * number, np.int64)
-        touches = step.nbytes > 0 and accessed < point[1] and point[0] < accessed + step.nbytes
-        access = WRITES if step.writes else READS
-        if (point[2] & RUNS and step.address == point[0]) or (touches and point[2] & access):
+        point = at(hold.points + number * _POINT_BYTES, HoldPoint)
+        touches = step.nbytes > 0 and accessed < point.end and point.start < accessed + step.nbytes
+        if (point.stops_on & RUNS and step.address == point.start) or (touches and point.stops_on & access):
             hold.hit = number
             hold.hit_clock = hold.clock
     if hold.clock < hold.until and (hold.passes or hold.hit_clock != hold.clock):
@@ -34,7 +51,7 @@ def stops(machine: Machine, step: Step, accessed: int, executes: bool) -> bool:
 
 @compiled
 def stops_driver(machine: Machine) -> bool:
-    """The same for the machine's next step, while the register file is up to date."""
+    """Apply `stops` to the machine's next step, while the register file is up to date."""
     step = at(machine.position.step, Step)
     registers = at(machine.registers, np.uint32)
     accessed = step.offset
@@ -42,5 +59,5 @@ def stops_driver(machine: Machine) -> bool:
         accessed += np.int64(registers[step.base])
     if step.nbytes and step.index >= 0:
         accessed += np.int64(registers[step.index]) << step.shift
-    executes = not step.it_state or step.runs_on >> (registers[r.APSR] >> 28) & 1 != 0
+    executes = not step.it_state or r.holds(step.runs_on, registers[r.APSR])
     return stops(machine, step, accessed & 0xFFFF_FFFF, executes)

@@ -22,7 +22,7 @@ class Stop(enum.IntEnum):
     LIMIT = enum.auto()  # the next edge would take the cycles past `Meter.limit`
     BREAKPOINT = enum.auto()
     SERVE = enum.auto()  # the next instruction is run in Python
-    HELD = enum.auto()  # see Hold
+    HELD = enum.auto()  # a debugger wants it to; see hold.py
     NEW_STACK = enum.auto()  # an MSR has replaced the stack pointer
     ERROR = enum.auto()  # a callback has raised an exception
     # The rest are faults.
@@ -38,7 +38,7 @@ class Stop(enum.IntEnum):
     BAD_WRITE = enum.auto()
     NO_THUMB = enum.auto()
     BARRED = enum.auto()  # the detail is the address, with the access or BY_DMA above its 32 bits
-    REFUSED = enum.auto()  # by Unicorn
+    REFUSED = enum.auto()  # Unicorn cannot run the instruction
 
 
 class Stopped(Exception):
@@ -65,7 +65,10 @@ class Spinning(Hung):
 
 
 class Barred(enum.IntEnum):
-    """The accesses that a bar forbids to privileged code. Shifted by UNPRIVILEGED_SHIFT, they stand for other code."""
+    """The accesses that a bar forbids. A *bar* is a range of addresses that the MPU protects or that DMA writes.
+
+    These values are for privileged code. Shifted by UNPRIVILEGED_SHIFT, they are for unprivileged code.
+    """
 
     READ = 1
     WRITE = 2
@@ -80,7 +83,7 @@ class Runner(enum.IntEnum):
     """Who runs an instruction. Unicorn is kept from all that would give it a state beyond the register file."""
 
     UNICORN = 0
-    NOBODY = enum.auto()
+    NOBODY = enum.auto()  # it does nothing but take time
     READ_SPECIAL = enum.auto()  # these four are in special.py
     WRITE_SPECIAL = enum.auto()
     CHANGE_MASKS = enum.auto()
@@ -100,13 +103,14 @@ class Step(NativeRecord):
     """One instruction of a block, as the reference engine needs it. A step of size 0 follows a block's last."""
 
     address: int
-    size: int
+    size: int  # in bytes
     remaining: int  # the instructions from it to its block's end
     has_work: int  # the hook has more to do than to note that it runs
+    counter: int  # inside an IT block, the bytes from `Meter.executions` to its count; otherwise 0
     # The driver looks at these.
     leaves: int  # Unicorn must hand over before it
     halts: int  # it has a breakpoint
-    runner: int
+    runner: int  # a Runner
     word: int  # its encoding
     writable: int  # the bits of the special register that it may change on this core
     runs_on: int  # see Instruction.runs_on
@@ -129,7 +133,7 @@ class Step(NativeRecord):
     was_unaligned: int  # it has paid that term, so the translator should expect it to again
     first: int  # the registers of its first two operands
     second: int
-    # For an instruction that Unicorn lacks: its bit_operations.Operation, and what that needs beside the fields above.
+    # For an instruction that Unicorn lacks: its BitOperation, and what that needs beside the fields above.
     operation: int
     result: int
     second_result: int
@@ -139,7 +143,7 @@ class Step(NativeRecord):
     is_float: int
     lowers_stack: int
     branches_on: int  # like `runs_on`, for a branch that may be taken although it arrives at the block's end
-    repair: int
+    repair: int  # a Repair
     traced: int  # a byte for each of `trace.traced_places`, lowest first, which is the place plus one
 
 
@@ -165,14 +169,16 @@ class UnitEntry(NativeRecord):
 
 
 class BlockRecord(NativeRecord):
+    """A basic block, as compiled code needs it. Python's side of it is `code.KnownBlock`."""
+
     end: int  # the address after it
     steps: int  # array of Step; none for the block that calls return to
     edges: int  # open-addressed hash table of the EdgeRecords that leave it
     edge_mask: int  # the table's length, less one
-    code: int  # for a block in RAM: its bytes as they were decoded, where they lie in the arena, and how many
-    host: int
+    code: int  # for a block in RAM, a copy of its bytes as they were decoded
+    host: int  # where those bytes lie in the arena
     nbytes: int
-    mode: int  # in which the driver last entered it, or -1
+    mode: int  # the one in which the driver last entered it, or -1
     handovers: int  # how often Unicorn was started at it
     entry: UnitEntry
 
@@ -185,7 +191,7 @@ class EdgeRecord(NativeRecord):
     slot: int  # of its counter
     cycles: int
     instructions: int
-    by_address: int  # array of pairs of 64-bit numbers
+    by_address: int  # array of pairs: a register, and the cycles to add if it points into flash
     by_address_count: int
     outcomes: int  # with the next two, its prediction; `branch` is 0 if it has none
     branch: int
@@ -213,31 +219,43 @@ class Meter(NativeRecord):
     instructions: int
     limit: int  # no edge is entered that would end after this; -1 brings the next block's start to Python
     deadline: int  # when the next interrupt is due
-    max_cycles: int  # of one row
-    pause_at: int
+    max_cycles: int  # that one row may take
+    pause_at: int  # when Python next gets a turn
     lowest_sp: int  # in this row
     stack_floor: int  # the lowest address that the stack may reach
     counts: int  # array of how often each edge has run, by slot
+    executions: int  # array of how often each instruction inside an IT block was not skipped; see `Step.counter`
     owners: int  # array that gives, for each slot, the first slot of the same edge
     seen: int  # array of flags, by an edge's first slot: it has run in this search; none outside a search
     unseen: int  # array of the units' slots whose edges may not have been seen, and its length
     unseen_count: int
     new_branches: int  # edges that this row was the first to take
-    predicted: int  # the state of Hazard3's predictor
+    predicted: int  # with the next field, the state of Hazard3's predictor
     level: int
     guesses: int  # array of the states of predictor.py; none unless the core has that predictor
     wait_states: int  # the fetch_memo.Memo; none at zero wait states
     fetch_base: int  # see `fetch_memo.advance`
     fetch_hint: int  # the Hint in which the reference engine gets its answers
-    profile: int  # the record of the open profile
+    profile: int  # the ProfileTable, while a profile is open
+
+
+class StoreRecord(NativeRecord):
+    """One store to RAM, as the reference engine lists it for overruns.py."""
+
+    site: int  # the instruction's address
+    address: int
+    nbytes: int
+    clock: int  # the meter's count of instructions
+    path: int  # has a bit for each edge taken since the store before; many edges share each bit
+    returns: int  # the count of indirect branches so far, so stores that have the same belong to one call
 
 
 class Bus(NativeRecord):
-    """The way to memory. See pages.py."""
+    """The way to memory, and what is noted of the accesses to it."""
 
-    tables: int
+    tables: int  # the page tables of pages.py
     hints: int  # array in which units keep what they have looked up; it is cleared whenever a window shrinks
-    arena: int
+    arena: int  # the host address of its first byte
     backup_distance: int  # from a byte of the arena to what it held when the batch started
     opened: int  # array of the pages whose write windows are to be undone, and its length
     opened_count: int
@@ -248,33 +266,33 @@ class Bus(NativeRecord):
     bar_count: int
     protected: int  # all the accesses that any bar forbids
     device_address: int  # where the running instruction reaches for a peripheral
-    stores: int  # array in which the reference engine lists its stores as `overruns.STORE`
-    stores_left: int  # the room that it has left
-    path: int  # for the next of them
-    returns: int  # counts the indirect branches
+    stores: int  # where the reference engine writes its next StoreRecord
+    stores_left: int  # the records that there is room for; 0 unless stores are being listed
+    path: int  # these two go into the next record
+    returns: int
     trace: int  # where the reference engine writes the next entry of a `trace.Trace`
     trace_left: int  # the entries that there is room for
     traced_row: int  # the row of the last entry
-    uncleared_distance: int  # from a byte of RAM to its flag in `Uncleared.bytes_`; 0 unless those are being tracked
+    uncleared_distance: int  # from a byte of RAM to its flag in `Uncleared.flags`; 0 unless those are being tracked
     uncleared_read: int  # see `Uncleared.first_read`
 
 
 class BatchRecord(NativeRecord):
     """The rows that are running. See rows.py."""
 
-    row: int
-    rows: int
+    row: int  # the number of the one that is running; -1 before the first
+    rows: int  # how many there are
     inputs: int  # array of rows, and the size of one
     input_bytes: int
-    results: int
+    results: int  # array of result records, and the size of one
     result_bytes: int
     moves: int  # array of Move: first those that are the same in every row
     moves_varying: int  # where those start that put in a row's data
     moves_after: int  # those that take the results
     moves_end: int
     function: int  # the guest address to call
-    entry_sp: int
-    sp: int  # the stack pointer's number
+    entry_sp: int  # the stack pointer at that call
+    sp: int  # the stack pointer's place in the register file
     undoes: int  # every row starts from the same state
     kept: int  # array of masks of the bits in the register file that a row must leave as it found them
     first_registers: int  # the register file as the row found it
@@ -285,14 +303,14 @@ class BatchRecord(NativeRecord):
 
 
 class ReferenceState(NativeRecord):
-    """The reference engine's own state. See unicorn/hooks.py."""
+    """The reference engine's own state. See unicorn/hand_over.py."""
 
-    uc: int
-    ids: int  # array of Unicorn's 32-bit ids for the registers that are handed over, and of where each is kept
-    homes: int
-    core_count: int  # so many come first and are always handed over; the FPU's follow
-    float_count: int
-    code_bit: int
+    uc: int  # Unicorn's handle
+    ids: int  # array of Unicorn's 32-bit ids for the registers that are handed over
+    homes: int  # array of the host address of each of them in the register file
+    core_count: int  # the core registers, which come first in those arrays and are always handed over
+    float_count: int  # the FPU's, which follow
+    code_bit: int  # 1 for Thumb, and 0 for RISC-V
     word: int  # scratch for a register's value
     has_floats: int  # the FPU's registers are in Unicorn
     starting: int  # no instruction has run since Unicorn was started
@@ -320,13 +338,15 @@ class Hold(NativeRecord):
 
 
 class Machine(NativeRecord):
+    """All the state that compiled code reaches, from one host address."""
+
     registers: int  # the register file
     nowhere: int  # the BlockRecord from which calls and interrupts start
     translates: int  # units may be entered
     wakes_on_unmask: int  # an interrupt waits, so a change of the masks must reach Python
-    stop: int
+    stop: int  # a Stop
     site: int  # the instruction at fault, or -1 if the fault was found on return
-    detail: int
+    detail: int  # see Stop
     position: Position
     meter: Meter
     bus: Bus
@@ -335,7 +355,10 @@ class Machine(NativeRecord):
     hold: Hold
 
 
-STEP_BYTES, EDGE_BYTES, EXIT_BYTES = map(ctypes.sizeof, (Step, EdgeRecord, Exit))
+STEP_BYTES = ctypes.sizeof(Step)
+EDGE_BYTES = ctypes.sizeof(EdgeRecord)
+EXIT_BYTES = ctypes.sizeof(Exit)
+HINT_BYTES = 16  # of each item of `Bus.hints`
 
 
 @compiled

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from harness.emulator import profiler
+from harness.emulator import profile_table
 from harness.emulator import registers as r
 from harness.emulator.machine import (
     BY_DMA,
@@ -23,16 +23,22 @@ from harness.timing import fetch_memo, terms
 from harness.timing.fetch_memo import Hint
 
 # A mode holds all that translated code takes for constant: these bits, and FPSCR's float modes in their own places.
-FPU_ON, TRAPS_UNALIGNED, PROFILING = 1, 2, 4
+FPU_ON = 1
+TRAPS_UNALIGNED = 2
+PROFILING = 4
+
 FLOAT_FRAME_CYCLES = 17  # to save or to restore s0 to s15 and FPSCR, one word in each cycle
+_LAZY_BYTES = 16 * 4  # of s0 to s15
+_BAR_BYTES = 3 * 8  # see `Bus.bars`
+_ANY_ACCESS = Barred.READ.value | Barred.WRITE.value | Barred.EXECUTE.value
 
 _fetch = fetch_memo.fetch.external
 _advance = compiled(fetch_memo.advance)
-_note = profiler.note.external
+_note = profile_table.note.external
 
 
 def edge_hash(key: int) -> int:
-    """Where the search for an edge starts in its block's table. Python and compiled code both use it."""
+    """Return where the search for an edge starts in its block's table. Python and compiled code both use it."""
     return key * 0x9E37_79B1 >> 20
 
 
@@ -41,7 +47,7 @@ _edge_hash = compiled(edge_hash)
 
 @compiled
 def find_edge(machine: Machine) -> EdgeRecord:
-    """The edge that the machine is about to take, or an empty slot if it is not known."""
+    """Return the edge that the machine is about to take, or an empty slot if it is not known."""
     position = machine.position
     before = at(position.block, BlockRecord)
     key = position.pc + (position.taken != 0 or position.pc != before.end)
@@ -82,10 +88,21 @@ def enter(machine: Machine, edge: EdgeRecord) -> None:
     at(meter.counts, np.int64)[edge.slot] += 1
     if meter.seen:
         note_seen(machine, edge.slot)
+    _pay_terms(machine, edge)
+    if meter.profile:
+        _note(meter.profile, edge.slot, meter.cycles)
+    return None
+
+
+@compiled
+def _pay_terms(machine: Machine, edge: EdgeRecord) -> None:
+    """Add the parts of an edge's price that depend on pointers, on the branch predictor and on the flash."""
+    meter = machine.meter
+    by_address = at(edge.by_address, np.int64)
     for number in range(edge.by_address_count):
-        term = at(edge.by_address + 16 * number, np.int64)
-        if kind_of(machine, np.int64(at(machine.registers, np.uint32)[term[0]])) == PageKind.FLASH:  # type: ignore[arg-type]
-            meter.cycles += term[1]
+        pointer: int = np.int64(at(machine.registers, np.uint32)[by_address[2 * number]])  # type: ignore[assignment]
+        if kind_of(machine, pointer) == PageKind.FLASH:
+            meter.cycles += by_address[2 * number + 1]
     if edge.branch:
         cycles, meter.predicted, meter.level = terms.predict(
             edge.outcomes, edge.branch, edge.taken != 0, meter.predicted, meter.level
@@ -99,9 +116,6 @@ def enter(machine: Machine, edge: EdgeRecord) -> None:
         _fetch(meter.wait_states, edge.fetches, meter.fetch_base + meter.cycles, meter.fetch_hint)
         waits, meter.fetch_base = _advance(at(meter.fetch_hint, Hint).answer, meter.cycles)
         meter.cycles += waits
-    if meter.profile:
-        _note(meter.profile, edge.slot, meter.cycles)
-    return None
 
 
 @compiled
@@ -114,15 +128,24 @@ def charge(machine: Machine, site: int, cycles: int) -> None:
 
 
 @compiled
+def count_execution(machine: Machine, step: Step) -> None:
+    """Count a run of an instruction for coverage, if it is in an IT block. Any other runs whenever its block does."""
+    if step.counter:
+        at(machine.meter.executions + step.counter, np.int64)[0] += 1
+
+
+@compiled
 def note_seen(machine: Machine, slot: int) -> None:
+    """Mark an edge, given by its first slot, as one that this search has taken."""
     seen = at(machine.meter.seen, np.uint8)
-    machine.meter.new_branches += seen[slot] == 0
-    seen[slot] = 1
+    if not seen[slot]:
+        seen[slot] = 1
+        machine.meter.new_branches += 1
 
 
 @compiled
 def note_stack(machine: Machine, site: int, pointer: int) -> None:
-    """The instruction at `site` has moved the stack pointer."""
+    """Check the value to which the instruction at `site` has moved the stack pointer, and keep the lowest."""
     meter = machine.meter
     if pointer < meter.stack_floor or pointer < at(machine.registers, np.uint32)[r.SP_LIMIT]:
         halt(machine, Stop.STACK_OVERFLOW, site, pointer)
@@ -134,6 +157,7 @@ def note_stack(machine: Machine, site: int, pointer: int) -> None:
 
 @compiled
 def use_fpu(machine: Machine, site: int) -> None:
+    """Do what a core does before a float instruction: fault if the FPU is off, and save its state if that is due."""
     registers = at(machine.registers, np.uint32)
     if registers[r.CPACR] & r.FPU_ACCESS:
         registers[r.CONTROL] |= r.FPCA
@@ -149,10 +173,10 @@ def _save_floats(machine: Machine, site: int) -> None:
     registers = at(machine.registers, np.uint32)
     address: int = np.int64(registers[r.LAZY_FRAME])  # type: ignore[assignment]
     registers[r.LAZY_FRAME] = 0
-    guard(machine, site, address, 68, 1)
+    guard(machine, site, address, _LAZY_BYTES + 4, 1)
     if not machine.stop:
-        copy(host_of(machine, address), machine.registers + 4 * S0, 64)
-        copy(host_of(machine, address) + 64, machine.registers + 4 * r.LAZY_FPSCR, 4)
+        copy(host_of(machine, address), machine.registers + 4 * S0, _LAZY_BYTES)
+        copy(host_of(machine, address) + _LAZY_BYTES, machine.registers + 4 * r.LAZY_FPSCR, 4)
         charge(machine, site, FLOAT_FRAME_CYCLES)
 
 
@@ -167,18 +191,25 @@ def check_bars(machine: Machine, site: int, address: int, nbytes: int, access: i
     """Halt the machine if this access touches a range that is barred to it."""
     wanted = access << _privilege_shift(machine)
     for number in range(machine.bus.bar_count):
-        bar = at(machine.bus.bars + 24 * number, np.int64)
-        if bar[2] & wanted and bar[0] < address + nbytes and address < bar[1]:
-            halt(machine, Stop.BARRED, site, max(address, bar[0]) | (access | bar[2] & BY_DMA) << 32)
+        bar = at(machine.bus.bars + number * _BAR_BYTES, np.int64)
+        start = bar[0]
+        end = bar[1]
+        barred = bar[2]
+        if barred & wanted and start < address + nbytes and address < end:
+            halt(machine, Stop.BARRED, site, max(address, start) | (access | barred & BY_DMA) << 32)
 
 
 @compiled
 def _mode(machine: Machine) -> int:
     registers = at(machine.registers, np.uint32)
-    mode = registers[r.FPSCR] & r.FLOAT_MODES | FPU_ON * (registers[r.CPACR] & r.FPU_ACCESS != 0)
-    return int(
-        mode | TRAPS_UNALIGNED * (registers[r.CCR] & r.UNALIGN_TRP != 0) | PROFILING * (machine.meter.profile != 0)
-    )
+    mode: int = np.int64(registers[r.FPSCR]) & r.FLOAT_MODES  # type: ignore[assignment]
+    if registers[r.CPACR] & r.FPU_ACCESS:
+        mode |= FPU_ON
+    if registers[r.CCR] & r.UNALIGN_TRP:
+        mode |= TRAPS_UNALIGNED
+    if machine.meter.profile:
+        mode |= PROFILING
+    return mode
 
 
 @compiled
@@ -188,7 +219,8 @@ def can_enter_unit(machine: Machine, block: BlockRecord) -> bool:
     meter = machine.meter
     if not (entry.function and machine.translates) or meter.instructions < machine.reference.stay_until:
         return False
-    registers = at(machine.registers, np.uint32)
-    if registers[r.LAZY_FRAME] or (machine.bus.protected and machine.bus.protected >> _privilege_shift(machine) & 7):
-        return False  # only the reference engine sees the first float instruction, and the bars
+    if at(machine.registers, np.uint32)[r.LAZY_FRAME]:  # only the reference engine sees the first float instruction
+        return False
+    if machine.bus.protected and machine.bus.protected >> _privilege_shift(machine) & _ANY_ACCESS:  # or the bars
+        return False
     return block.mode == entry.mode and meter.cycles + entry.margin < meter.limit

@@ -35,12 +35,14 @@ _DOUBLES_FROM = 256  # a larger window doubles, so that filling an array leaves 
 
 
 class PageKind(enum.IntEnum):
+    """What lies in a page. The order matters: from FLASH on it is memory, and from RAM on a store can change it."""
+
     NOTHING = 0
-    DEVICE = enum.auto()
+    DEVICE = enum.auto()  # peripherals
     FLASH = enum.auto()
     RAM = enum.auto()
-    BUFFER = enum.auto()
-    CONST_BUFFER = enum.auto()
+    BUFFER = enum.auto()  # an argument of the running call
+    CONST_BUFFER = enum.auto()  # one that a prediction must leave as it was
 
 
 @compiled
@@ -50,11 +52,13 @@ def kind_of(machine: Machine, address: int) -> int:
 
 @compiled
 def host_of(machine: Machine, address: int) -> int:
+    """Return the host address of a byte of guest memory."""
     return int(at(machine.bus.tables + DISTANCES, np.int64)[address >> PAGE_BITS] + address)
 
 
 @compiled
 def _window(machine: Machine, starts: int, sizes: int, page: int) -> tuple[int, int]:
+    """Return the start and the end of a page's window, from the two tables at these offsets."""
     start = np.int64(at(machine.bus.tables + starts, np.uint32)[page])
     return start, start + np.int64(at(machine.bus.tables + sizes, np.uint32)[page])  # type: ignore[return-value]
 
@@ -78,7 +82,8 @@ def guard(machine: Machine, site: int, address: int, nbytes: int, writes: int) -
     elif kind < PageKind.RAM or address < start or address + nbytes > end:
         halt(machine, Stop.BAD_WRITE, site, end if kind >= PageKind.RAM and start <= address < end else address)
     elif kind == PageKind.CONST_BUFFER:
-        _back_up_consts(machine)
+        if not machine.bus.const_site:
+            _back_up_consts(machine)
         machine.bus.const_site = site
     else:
         _widen(machine, address, nbytes)
@@ -86,17 +91,17 @@ def guard(machine: Machine, site: int, address: int, nbytes: int, writes: int) -
 
 @compiled
 def _back_up_consts(machine: Machine) -> None:
-    """A function may cast const away, as long as it leaves the bytes as they were."""
+    """Copy the const buffers, as a function may cast const away as long as it leaves the bytes as they were."""
     bus = machine.bus
     consts = at(bus.consts, np.int64)
-    for number in range(0 if bus.const_site else bus.const_count):
+    for number in range(bus.const_count):
         host = host_of(machine, consts[2 * number])
         copy(host + bus.backup_distance, host, consts[2 * number + 1])
 
 
 @compiled
 def check_consts(machine: Machine) -> None:
-    """At the end of a row that has written to a const buffer."""
+    """Halt the machine if a const buffer has changed. It is for the end of a row that has written to one."""
     bus = machine.bus
     consts = at(bus.consts, np.int64)
     for number in range(bus.const_count):
@@ -107,8 +112,11 @@ def check_consts(machine: Machine) -> None:
 
 @compiled
 def _widen(machine: Machine, address: int, nbytes: int) -> None:
+    """Make the page's write window take in a store, and somewhat more."""
     bus = machine.bus
     page = address >> PAGE_BITS
+    page_start = page << PAGE_BITS
+    page_end = page_start + PAGE
     start, end = _window(machine, WRITE_STARTS, WRITE_SIZES, page)
     low = address & -_GRAIN
     high = address + nbytes + _GRAIN - 1 & -_GRAIN
@@ -117,10 +125,10 @@ def _widen(machine: Machine, address: int, nbytes: int) -> None:
         bus.opened_count += 1
     else:
         more = end - start if end - start >= _DOUBLES_FROM else 0
-        low = min(low, max(start - more, page << PAGE_BITS)) if low < start else start
-        high = max(high, min(end + more, page + 1 << PAGE_BITS)) if high > end else end
-    if high > (page + 1 << PAGE_BITS) - GROUP_BYTES:
-        high = max(high, (page + 1 << PAGE_BITS) + GROUP_BYTES)
+        low = min(low, max(start - more, page_start)) if low < start else start
+        high = max(high, min(end + more, page_end)) if high > end else end
+    if high > page_end - GROUP_BYTES:  # a group of stores that starts in this page may end in the next
+        high = max(high, page_end + GROUP_BYTES)
     first, last = _window(machine, READ_STARTS, READ_SIZES, page)
     at(bus.tables + WRITE_STARTS, np.uint32)[page] = max(low, first)
     at(bus.tables + WRITE_SIZES, np.uint32)[page] = min(high, last) - max(low, first)
@@ -137,7 +145,7 @@ def note_write(machine: int, address: int, nbytes: int) -> int:
 
 @compiled
 def undo_writes(machine: Machine) -> int:
-    """Copy every write window that stores have opened back from the backup, and give the number of bytes."""
+    """Copy every write window that stores have opened back from the backup, and return the number of bytes."""
     bus = machine.bus
     total = 0
     for number in range(bus.opened_count):

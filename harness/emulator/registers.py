@@ -5,6 +5,7 @@ core is copying the array. RISC-V uses its 32 core registers, and keeps mstatus.
 """
 
 from harness.isa.instruction import S0
+from harness.native import compiled
 
 APSR = S0 + 32
 FPSCR = APSR + 1  # while CONTROL.FPCA is clear, this holds what the first float instruction would load from FPDSCR
@@ -30,9 +31,31 @@ MASKS = {"PRIMASK": PRIMASK, "BASEPRI": BASEPRI, "FAULTMASK": FAULTMASK}
 
 # Armv7-M Architecture Reference Manual (DDI 0403E), B1.4, B3.2.2 and A2.5.3.
 MEMORY_MAPPED = {0xE000_ED14: CCR, 0xE000_ED88: CPACR, 0xE000_EF3C: FPDSCR}
-NPRIV, SPSEL, FPCA = 1, 2, 4  # in CONTROL
-UNALIGN_TRP, DIV_0_TRP = 1 << 3, 1 << 4  # in CCR
-FPU_ACCESS = 0xF << 20  # in CPACR
-Q = 1 << 27  # in APSR
-ROUNDING, FLUSH_TO_ZERO, DEFAULT_NAN, OTHER_HALF = 3 << 22, 1 << 24, 1 << 25, 1 << 26  # in FPSCR and FPDSCR
+
+# In xPSR.
+NZCV = 0xF << 28
+Q = 1 << 27
+GE = 0xF << 16
+APSR_BITS = NZCV | Q | GE
+THUMB = 1 << 24
+# In CONTROL.
+NPRIV = 1
+SPSEL = 2
+FPCA = 4
+# In CCR.
+UNALIGN_TRP = 1 << 3
+DIV_0_TRP = 1 << 4
+# In CPACR.
+FPU_ACCESS = 0xF << 20
+# In FPSCR and FPDSCR.
+ROUNDING = 3 << 22
+FLUSH_TO_ZERO = 1 << 24
+DEFAULT_NAN = 1 << 25
+OTHER_HALF = 1 << 26  # the alternative format of half precision
 FLOAT_MODES = ROUNDING | FLUSH_TO_ZERO | DEFAULT_NAN | OTHER_HALF
+
+
+@compiled
+def holds(condition: int, apsr: int) -> bool:
+    """Whether a condition, in the form of `Instruction.runs_on`, holds for the flags in APSR."""
+    return condition >> (apsr >> 28) & 1 != 0

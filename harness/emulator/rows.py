@@ -11,7 +11,8 @@ from harness.emulator.machine import Machine, Stop, halt
 from harness.native import NativeRecord, at, compiled, copy
 from harness.timing import fetch_memo, predictor
 
-_BYTES_PER_CYCLE = 32  # copying takes time too, and Ctrl-C waits for the next pause
+# Starting a row and copying take time too, and Ctrl-C waits for the next pause. So they bring that forward, by these.
+_BYTES_PER_CYCLE = 32
 _CYCLES_PER_ROW = 100
 _RESULT = np.dtype([("cycles", "i8"), ("instructions", "i8"), ("stack", "i4"), ("new_branches", "i4")], align=True)
 
@@ -19,19 +20,19 @@ _RESULT = np.dtype([("cycles", "i8"), ("instructions", "i8"), ("stack", "i4"), (
 class MoveOrigin(enum.IntEnum):
     """What a move's `offset` counts from."""
 
-    HOST = 0  # it is a host address
-    ROW = enum.auto()
-    RESULT = enum.auto()  # such a move goes the other way
-    ZEROS = enum.auto()
+    HOST = 0  # nothing: it is a host address
+    ROW = enum.auto()  # the running row's inputs
+    RESULT = enum.auto()  # that row's result record; such a move copies out of `home`
+    ZEROS = enum.auto()  # there is no source, and `home` is cleared
 
 
 class Move(NativeRecord):
     """A copy into a register, the stack or a buffer, or out of one."""
 
-    home: int  # host address
-    source: int
+    home: int  # the host address of that register or memory
+    source: int  # a MoveOrigin
     offset: int
-    size: int
+    size: int  # in bytes
 
 
 MOVE_BYTES = ctypes.sizeof(Move)
@@ -42,11 +43,9 @@ def _other_end(machine: Machine, move: Move) -> int:
     batch = machine.batch
     if move.source == MoveOrigin.ROW:
         return batch.inputs + batch.row * batch.input_bytes + move.offset
-    return (
-        batch.results + batch.row * batch.result_bytes + move.offset
-        if move.source == MoveOrigin.RESULT
-        else move.offset
-    )
+    if move.source == MoveOrigin.RESULT:
+        return batch.results + batch.row * batch.result_bytes + move.offset
+    return move.offset
 
 
 @compiled
@@ -91,6 +90,7 @@ def cool(machine: Machine) -> None:
 
 @compiled
 def start_row(machine: Machine) -> None:
+    """Put the next row's arguments in place, start its counts, and move to the function's first instruction."""
     batch = machine.batch
     counter = machine.meter
     batch.row += 1
@@ -121,6 +121,7 @@ def start_row(machine: Machine) -> None:
 
 @compiled
 def finish_row(machine: Machine) -> None:
+    """Check what the function has left, fill in the row's result, and undo the row if that is wanted."""
     batch = machine.batch
     counter = machine.meter
     _check_damage(machine)
@@ -133,7 +134,9 @@ def finish_row(machine: Machine) -> None:
     result.stack = batch.entry_sp - counter.lowest_sp
     result.new_branches = counter.new_branches
     _make_moves(machine, batch.moves_after, batch.moves_end)
-    copied = batch.input_bytes + batch.result_bytes + (pages.undo_writes(machine) if batch.undoes else 0)
+    copied = batch.input_bytes + batch.result_bytes
+    if batch.undoes:
+        copied += pages.undo_writes(machine)
     counter.pause_at -= _CYCLES_PER_ROW + copied // _BYTES_PER_CYCLE
 
 
@@ -159,6 +162,7 @@ def _check_damage(machine: Machine) -> None:
 
 @compiled
 def _find_new_edges(machine: Machine) -> None:
+    """Mark as seen each unseen edge that translated code has counted in this row, and take it off the list."""
     counter = machine.meter
     unseen = at(counter.unseen, np.int64)
     for number in range(counter.unseen_count - 1, -1, -1):

@@ -14,13 +14,25 @@ from harness.isa.instruction import SP
 from harness.native import at, compiled
 
 # The values of the field SYSm. Those below MSP are views of xPSR.
-MSP, PSP, MSPLIM, PSPLIM, PRIMASK, BASEPRI, BASEPRI_MAX, FAULTMASK, CONTROL = 8, 9, 10, 11, 16, 17, 18, 19, 20
+MSP = 8
+PSP = 9
+MSPLIM = 10
+PSPLIM = 11
+PRIMASK = 16
+BASEPRI = 17
+BASEPRI_MAX = 18
+FAULTMASK = 19
+CONTROL = 20
+# Two bits of SYSm that choose among those views.
+_WITH_IPSR = 1
+WITHOUT_APSR = 4
 
-_FPSCR_BITS = 0xF7C0_009F
+_FPSCR_BITS = 0xF7C0_009F  # those that VMSR can set
 
 
 @compiled
 def run(machine: Machine, step: Step) -> None:
+    """Run one of these instructions on the register file."""
     registers = at(machine.registers, np.uint32)
     word = step.word
     privileged = registers[r.IPSR] != 0 or not registers[r.CONTROL] & r.NPRIV
@@ -30,10 +42,11 @@ def run(machine: Machine, step: Step) -> None:
         meter.use_fpu(machine, step.address)
         registers[r.FPSCR] = registers[word >> 12 & 15] & _FPSCR_BITS
     elif step.runner == Runner.CHANGE_MASKS and privileged:
-        if word & 2:
-            registers[r.PRIMASK] = word >> 4 & 1
-        if word & 1:
-            registers[r.FAULTMASK] = word >> 4 & 1
+        disables = word >> 4 & 1
+        if word & 2:  # the I of `cpsid i`
+            registers[r.PRIMASK] = disables
+        if word & 1:  # the F
+            registers[r.FAULTMASK] = disables
     elif step.runner == Runner.WRITE_SPECIAL and (privileged or word & 0xFF < MSP):
         pointer = registers[SP]
         _write(registers, word & 0xFF, np.int64(registers[word >> 16 & 15]), step.writable)  # type: ignore[arg-type]
@@ -45,7 +58,7 @@ def run(machine: Machine, step: Step) -> None:
 
 @compiled
 def _place(registers: Any, number: int) -> int:
-    """Where the register file keeps the special register with this SYSm."""
+    """Return where the register file keeps the special register with this SYSm."""
     in_use = (number & 1 != 0) == (registers[r.CONTROL] & r.SPSEL != 0)
     if number < MSP:
         return r.APSR
@@ -62,8 +75,9 @@ def _place(registers: Any, number: int) -> int:
 def _read(registers: Any, number: int, privileged: bool) -> Any:
     value = np.int64(registers[_place(registers, number)])
     if number < MSP:
-        return value * (number & 4 == 0) | np.int64(registers[r.IPSR]) * (number & 1)
-    return value * (privileged or number == CONTROL)
+        flags = 0 if number & WITHOUT_APSR else value
+        return flags | np.int64(registers[r.IPSR]) if number & _WITH_IPSR else flags
+    return value if privileged or number == CONTROL else 0
 
 
 @compiled
@@ -73,7 +87,8 @@ def _write(registers: Any, number: int, value: int, writable: int) -> None:
     if number == CONTROL and registers[r.IPSR]:  # a handler always runs on the main stack
         writable &= ~r.SPSEL
     new = old & ~writable | value & writable
-    if number != BASEPRI_MAX or (new != 0 and (old == 0 or new < old)):
+    masks_more = new != 0 and (old == 0 or new < old)
+    if number != BASEPRI_MAX or masks_more:
         registers[place] = new
     if number == CONTROL and (old ^ new) & r.SPSEL:
         registers[SP], registers[r.OTHER_SP] = registers[r.OTHER_SP], registers[SP]

@@ -53,7 +53,7 @@ class _Region(ctypes.Structure):
 
 
 def commit_translation_buffer(uc: unicorn.Uc) -> None:
-    """Call it once the buffer's size is set, and before any other use of `uc`. It does nothing on other systems."""
+    """On Windows, start the engine with its buffer committed. Set the buffer's size first, and do nothing else."""
     if sys.platform == "win32":
         kernel, handler = _kernel_and_handler()
         registration = kernel.AddVectoredExceptionHandler(1, handler)  # 1 puts it first
@@ -64,7 +64,7 @@ def commit_translation_buffer(uc: unicorn.Uc) -> None:
 
 
 def commit_reservation(kernel: Any, code: int, address: int) -> bool:
-    """If an exception is the first write to memory that was reserved for code, commit all of that memory."""
+    """If an exception is the first write to memory that was reserved for code, commit it all, and return True."""
     region = _Region()
     if code != _ACCESS_VIOLATION or not kernel.VirtualQuery(address, region, ctypes.sizeof(region)):
         return False
