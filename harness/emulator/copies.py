@@ -1,9 +1,11 @@
 """Run the rows of a batch in copies of the chip: on the host's other cores, or through an executor.
 
-Every row starts from one state, with its buffers at the same addresses, so where it runs changes nothing.
+Every row starts from one state, with its buffers at the same addresses, so where it runs changes nothing. A *chunk*
+is the consecutive rows that one copy takes at a time.
 """
 
 import itertools
+import math
 import os
 import pickle
 import threading
@@ -26,8 +28,19 @@ from harness.emulator.system.paths import InterruptPath
 from harness.errors import HarnessError
 
 _CHUNKS_PER_THREAD = 8  # so that a thread that starts late or shares its core holds nothing up
-_SECONDS_PER_THREAD = 0.004  # nominal, like the next: the least work that pays for a thread
-_SECONDS_PER_COPY = 0.1  # of batches, before another chip is worth making and decoding the code for
+# Nominal seconds.
+_SECONDS_PER_THREAD = 0.004  # the least work that pays for a thread
+_SECONDS_PER_COPY = 0.1  # of all batches so far, before another chip is worth making and decoding the code for
+
+
+class ChunkResults(NamedTuple):
+    """What a chunk has given and used."""
+
+    records: Array  # the result records, as bytes
+    heap_bytes: int
+    output: bytes  # printed through semihosting
+    stubs: frozenset[int]  # the addresses of those that ran
+    python_seconds: float  # see `System.python_seconds`
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,8 +53,10 @@ class Task:
     start: State
     searching: bool = False
 
-    def prepare(self, chip: System) -> Callable[[Array], "Part"]:
-        cpu, around = chip.cpu, self.start.surroundings
+    def prepare(self, chip: System) -> Callable[[Array], ChunkResults]:
+        """Put a chip at the model's start, and return a function that runs a chunk on it."""
+        cpu = chip.cpu
+        around = self.start.surroundings
         for address in around.registers.rules or ():
             cpu.memory.map_devices(address, address + 4)
         chip.load(self.start)
@@ -52,23 +67,17 @@ class Task:
         return partial(_run, chip, program, self.start, self.searching)
 
 
-class Part(NamedTuple):
-    records: Array  # as bytes
-    heap_bytes: int
-    output: bytes
-    stubs: frozenset[int]  # the addresses of those that ran
-    python_seconds: float
-
-
-class Failed(Exception):
-    """The first row that stopped. Its chip is as that row left it."""
+class ChunkFailed(Exception):
+    """A row of the chunk that starts at `first_row` has stopped. Its chip is as that row left it."""
 
     def __init__(self, stopped: Stopped, chip: System, first_row: int) -> None:
-        self.stopped, self.chip, self.first_row = stopped, chip, first_row
+        self.stopped = stopped
+        self.chip = chip
+        self.first_row = first_row
 
 
 def host_threads() -> int:
-    """The cores that this process may use, shared out among pytest-xdist's workers."""
+    """Return how many cores this process may use, shared out among pytest-xdist's workers."""
     if given := os.environ.get("MCU_HARNESS_THREADS"):
         if not given.isdecimal() or not int(given):
             raise HarnessError(f"MCU_HARNESS_THREADS is a whole number of at least 1, got {given!r}")
@@ -78,7 +87,7 @@ def host_threads() -> int:
 
 
 def task_for(program: Program, constants: bytes, start: State) -> Task | None:
-    """None if no copy can run the rows."""
+    """Return the task for a model, stripped of all that cannot be pickled, or None if no copy can run its rows."""
     if program.feeds or start.surroundings.stays_here or isinstance(program.plan.function, InterruptPath):
         return None
     plan = replace(program.plan, function=replace(program.plan.function, signature=None))
@@ -86,7 +95,7 @@ def task_for(program: Program, constants: bytes, start: State) -> Task | None:
 
 
 class Copies:
-    """The chips for the host's other cores."""
+    """The chips for the host's other cores, each made when there is first enough work for it."""
 
     def __init__(self, blueprint: Blueprint) -> None:
         self._blueprint = blueprint
@@ -94,27 +103,35 @@ class Copies:
         self._seconds = 0.0
 
     def threads_for(self, rows: int, seconds: float) -> int:
-        """How many should share a batch that would take this long on one."""
+        """Return how many threads should share a batch that would take one thread this long."""
         if seconds < 2 * _SECONDS_PER_THREAD:
             return 1
         self._seconds += seconds
         return int(min(rows, seconds / _SECONDS_PER_THREAD, 1 + self._seconds / _SECONDS_PER_COPY, host_threads()))
 
-    def run(self, task: Task, rows: Array, threads: int, first: System, program: Program, state: State) -> list[Part]:
-        """The `first` chip is ready, and runs on this thread."""
-        self.chips += [System(self._blueprint) for _ in range(threads - 1 - len(self.chips))]
-        others, size = self.chips[: threads - 1], -(-len(rows) // (_CHUNKS_PER_THREAD * threads))
-        starts = itertools.count(0, size)
-        parts: dict[int, Part] = {}
-        failures: list[Failed] = []
+    def run(
+        self, task: Task, rows: Array, threads: int, first: System, program: Program, state: State
+    ) -> list[ChunkResults]:
+        """Run the rows in chunks, and return their results in order.
 
-        def work(chip: System, run: Callable[[Array], Part]) -> None:
-            # Chunks are taken in order, so those before a failure are all finished.
-            while not failures and (start := next(starts)) < len(rows):
+        The `first` chip runs on this thread. It must be in `state`, which is the task's start, and own `program`.
+        """
+        self.chips += [System(self._blueprint) for _ in range(threads - 1 - len(self.chips))]
+        others = self.chips[: threads - 1]
+        size = math.ceil(len(rows) / (_CHUNKS_PER_THREAD * threads))
+        starts = itertools.count(0, size)
+        chunks: dict[int, ChunkResults] = {}
+        failures: list[ChunkFailed] = []
+
+        def work(chip: System, run: Callable[[Array], ChunkResults]) -> None:
+            while not failures:  # chunks are taken in order, so those before a failure are all finished
+                start = next(starts)
+                if start >= len(rows):
+                    return
                 try:
-                    parts[start] = run(rows[start : start + size])
+                    chunks[start] = run(rows[start : start + size])
                 except Stopped as stopped:
-                    failures.append(Failed(stopped, chip, start))
+                    failures.append(ChunkFailed(stopped, chip, start))
 
         with ThreadPoolExecutor(len(others)) as pool:
             try:
@@ -128,34 +145,38 @@ class Copies:
                 raise
         if failures:
             raise min(failures, key=lambda failure: failure.first_row)
-        return [parts[start] for start in sorted(parts)]
+        return [chunks[start] for start in sorted(chunks)]
 
     def pack(self, task: Task) -> bytes:
+        """Return a task and the chip's blueprint in the form that `run_elsewhere` takes."""
         return pickle.dumps((task, self._blueprint))
 
 
 _last = threading.local()  # a worker keeps its chip, and the code that it has decoded
 
 
-def run_elsewhere(packed: bytes, rows: Array) -> Part | None:
-    """What an executor's worker runs. None stands for a fault, which the caller then repeats to explain it."""
+def run_elsewhere(packed: bytes, rows: Array) -> ChunkResults | None:
+    """Run a chunk in an executor's worker. Return None after a fault, which the caller then repeats to explain it."""
     if getattr(_last, "packed", None) != packed:
         task, blueprint = pickle.loads(packed)
         _last.run = task.prepare(System(blueprint))
-    _last.packed = None
+    _last.packed = None  # a chip that stops halfway is of no more use
     try:
-        part: Part = _last.run(np.array(rows))
+        chunk: ChunkResults = _last.run(np.array(rows))
     except Stopped:
         return None
     _last.packed = packed
-    return part
+    return chunk
 
 
-def _run(chip: System, program: Program, start: State, searching: bool, rows: Array) -> Part:
-    output, chip.output = chip.output, bytearray()
+def _run(chip: System, program: Program, start: State, searching: bool, rows: Array) -> ChunkResults:
+    output = chip.output
+    chip.output = bytearray()
     try:
         with chip.cpu.code.watching_for_new_edges(searching):
             records = chip.run(program, rows, start).view(np.uint8)
-        return Part(records, chip.heap_bytes, bytes(chip.output), frozenset(chip.stubs_run), chip.python_seconds)
+        return ChunkResults(
+            records, chip.heap_bytes, bytes(chip.output), frozenset(chip.stubs_run), chip.python_seconds
+        )
     finally:
         chip.output = output

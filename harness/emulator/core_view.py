@@ -7,8 +7,6 @@ from harness.gdb.packets import Refused
 from harness.gdb.server import Debuggee, RegisterDescription
 from harness.isa.instruction import PC, S0, SP
 
-_THUMB = 1 << 24  # in xPSR
-_APSR_BITS = 0xF80F_0000
 _ARM_NAMES = [*(f"r{number}" for number in range(13)), "sp", "lr", "pc"]
 _TYPES = {"sp": "data_ptr", "pc": "code_ptr"}
 _SYSTEM = {"primask": r.PRIMASK, "basepri": r.BASEPRI, "faultmask": r.FAULTMASK, "control": r.CONTROL}
@@ -28,13 +26,16 @@ class CoreView(Debuggee):
             self.architecture = "arm"
             doubles = {f"d{number}": S0 + 2 * number for number in range(16)}
             groups = {"arm.m-profile": [*_ARM_NAMES, "xpsr"], "arm.m-system": ["msp", "psp", *_SYSTEM]}
-            groups |= {"arm.vfp": [*doubles, "fpscr"]} if cpu.core.fpu else {}
+            if cpu.core.fpu:
+                groups["arm.vfp"] = [*doubles, "fpscr"]
             self._places = {name: number for number, name in enumerate(_ARM_NAMES[:PC])}
             self._places |= _SYSTEM | doubles | {"xpsr": r.APSR, "fpscr": r.FPSCR}
         self.registers = []
         for feature, names in groups.items():
             for name in names:
-                nbytes, kind = (8, "ieee_double") if name.startswith("d") else (4, _TYPES.get(name, "uint32"))
+                is_double = name.startswith("d")
+                nbytes = 8 if is_double else 4
+                kind = "ieee_double" if is_double else _TYPES.get(name, "uint32")
                 self.registers.append(
                     RegisterDescription(name, len(self.registers), f"org.gnu.gdb.{feature}", nbytes, kind)
                 )
@@ -49,7 +50,7 @@ class CoreView(Debuggee):
         if register.name == "pc":
             return self.pc.to_bytes(4, "little")
         if register.name == "xpsr":
-            return int(words[r.APSR] | words[r.IPSR] | _THUMB).to_bytes(4, "little")
+            return int(words[r.APSR] | words[r.IPSR] | r.THUMB).to_bytes(4, "little")
         return bytes(words[self._place(register) :].tobytes()[: register.nbytes])
 
     def write_register(self, register: RegisterDescription, data: bytes) -> None:
@@ -57,19 +58,21 @@ class CoreView(Debuggee):
         if register.name == "pc":
             self.jump(value & ~1)
         elif register.name == "xpsr":
-            self.cpu.registers[r.APSR] = value & _APSR_BITS
+            self.cpu.registers[r.APSR] = value & r.APSR_BITS
         elif register.name != "x0":
             for number in range(register.nbytes // 4):
                 self.cpu.registers[self._place(register) + number] = value >> 32 * number & 0xFFFF_FFFF
 
     def jump(self, address: int) -> None:
+        """Go on at an address that the debugger has written to the PC."""
         self.cpu.jump(address)
 
     def read(self, address: int, size: int) -> bytes:
-        """Peripherals are refused, as a read could change them."""
+        """Return memory, or the core's own settings. Other peripherals are refused, as a read could change them."""
         if self.chip.peripherals.are_settings(address, size):
             return self.chip.peripherals.read_settings(address, size)
-        if not (data := self.cpu.memory.read(address, size)):
+        data = self.cpu.memory.read(address, size)
+        if not data:
             raise Refused
         return data
 
@@ -79,6 +82,7 @@ class CoreView(Debuggee):
         self.cpu.memory.write(address, data)
 
     def _place(self, register: RegisterDescription) -> int:
+        """Return where the register file keeps a register."""
         if register.name not in ("msp", "psp"):
             return self._places[register.name]
         uses_process_stack = bool(self.cpu.registers[r.CONTROL] & r.SPSEL)

@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 
 from harness.calling.plan import linked
-from harness.calling.slots import Location
 from harness.calling.values import Array
 from harness.emulator import driver
 from harness.emulator import registers as r
@@ -24,6 +23,7 @@ from harness.emulator.memory_map import MemoryMap, Pico
 from harness.emulator.profiler import Profiler
 from harness.emulator.program import Program
 from harness.emulator.unicorn.engine import PeripheralAccess, UnicornEngine
+from harness.firmware.abi import Location
 from harness.firmware.chips import as_set_up
 from harness.firmware.image import Image
 from harness.isa.cores import Core
@@ -34,6 +34,8 @@ from harness.timing.fetch_memo import WaitStates
 _SLICE_CYCLES = 50_000_000  # between returns to Python, which is where Ctrl-C is seen
 _UNTRANSLATED_SLICE_CYCLES = 4_000_000
 _FOR_THE_SYSTEM = (Stop.DONE, Stop.LIMIT, Stop.BREAKPOINT, Stop.SERVE, Stop.NEW_STACK)
+_DONE = Stop.DONE.value  # every call needs it, and an enum is slow to give a member
+_DETOUR_OFFSET = 12  # from the return address
 _NO_BYTES = ctypes.c_char * 0
 
 
@@ -57,6 +59,8 @@ class Thread:
 
 
 class Cpu:
+    """A core, its memory and its engines. It decodes and translates code, and leaves all other stops to its caller."""
+
     def __init__(self, blueprint: Blueprint, device: PeripheralAccess) -> None:
         """`device` answers every access to the pages of `Memory.map_devices`."""
         self.core = self._assumed_core = core = blueprint.core
@@ -90,39 +94,43 @@ class Cpu:
         self.profiler: Profiler | None = None
         self.observers: Mapping[int, Callable[[int], None]] = {}
         # The driver ends a row as it returns. A return to this address is observed first, and costs the same.
-        self.detour = self.memory.return_address + 12
+        self.detour = self.memory.return_address + _DETOUR_OFFSET
         self._stops: Collection[int] = ()  # the breakpoints that the system around has set
         self._program: Program | None = None
-        self._backed_up: object = None
-        self._error: BaseException | None = None
+        self._backed_up: object = None  # the state that the memory's backup holds
+        self._error: BaseException | None = None  # to raise when the driver next returns
 
     def start_batch(self, program: Program, rows: Array, undo_to: object) -> Array:
-        """Get ready to run the rows, and give the array that their results will go to.
+        """Get ready to run the rows, and return the array that their results will go to.
 
         With `undo_to`, every row starts from the present state, for which that object must stand.
         """
-        batch, arena = self.batch, self.memory.arena
+        batch = self.batch
         if program is not self._program:
             self._lay_out(program)
         for offset, contents in program.constants:
-            arena[offset : offset + len(contents)] = contents
+            self.memory.arena[offset : offset + len(contents)] = contents
         for place, value in program.leftovers.items():
-            self.registers[place] = self.registers[place] if program.kept[place] and self.registers[place] else value
+            if not (program.kept[place] and self.registers[place]):  # a caller's own value is as good as a leftover
+                self.registers[place] = value
         if undo_to is not None:
             self._prepare_undo(program, undo_to)
-        rows = linked(rows, program.pointers)
-        results = np.zeros(len(rows) * program.plan.result.itemsize, np.uint8)
-        self._arrays = rows, results  # the diagnosis of a fault may run on
+        if program.pointers:
+            rows = linked(rows, program.pointers)
+        count = len(rows)
+        record = program.plan.result
+        results = np.zeros(count * record.itemsize, np.uint8)
+        self._rows = rows  # kept alive, as the diagnosis of a fault may run on
         batch.inputs = _address(rows)
         batch.results = _address(results)
         batch.row = -1
-        batch.rows = len(rows)
-        self.results: Array = np.ndarray(len(rows), program.plan.result, results)
+        batch.rows = count
+        self.results: Array = np.ndarray(count, record, results)
         return self.results
 
     @property
     def program(self) -> Program:
-        """Of the batch that is running."""
+        """The program of the batch that is running."""
         assert self._program
         return self._program
 
@@ -135,14 +143,17 @@ class Cpu:
         driver.cool.call(self._address)
 
     def advance(self) -> int:
-        """Run until one of the stops in `_FOR_THE_SYSTEM`, and give it. A fault raises Stopped."""
+        """Run until one of the stops in `_FOR_THE_SYSTEM`, and return it. A fault raises Stopped."""
         meter = self.meter
         while True:
             meter.pause_at = meter.cycles + self._slice
             stop: int = driver.run.call(self._address)
             if self._error:
-                error, self._error = self._error, None
+                error = self._error
+                self._error = None
                 raise error
+            if stop == _DONE:
+                return stop
             position = self.position
             if stop == Stop.BREAKPOINT and position.pc in self.observers:
                 self.observers[position.pc](position.pc)
@@ -189,6 +200,7 @@ class Cpu:
         position.step = position.passing = 0
 
     def suspend(self) -> Thread:
+        """Return the position and the registers, from which `resume` goes on."""
         return Thread(Position.from_buffer_copy(self.position), self.registers.copy())
 
     def resume(self, thread: Thread) -> None:
@@ -196,24 +208,29 @@ class Cpu:
         self.registers[:] = thread.registers
 
     def set_breakpoints(self, addresses: Collection[int]) -> None:
+        """Have `advance` return before the instructions at these addresses."""
         self._stops = addresses
-        if self.code.breakpoints != (halts := {*addresses, *self.observers}):
+        halts = {*addresses, *self.observers}
+        if self.code.breakpoints != halts:
             self.translator.withdraw(self.code.set_breakpoints(halts))
 
     def observe(self, observers: Mapping[int, Callable[[int], None]]) -> None:
-        """Call each with its address before the instruction there runs. That changes no count."""
+        """Call each observer with its address, before the instruction there runs. That changes no count."""
         self.observers = observers
         self.set_breakpoints(self._stops)
 
     def argument_word(self, word: Location) -> bytes:
-        """At a function's first instruction."""
+        """Return one word of a function's arguments, while the core is at its first instruction."""
         if isinstance(word, str):
             return bytes(self.registers[self.isa.registers[word]].tobytes())
         return self.memory.read_checked(int(self.registers[self.isa.sp]) + word, 4)
 
     def follow_flash_controller(self, registers: Mapping[int, int]) -> None:
         """Between runs, take on what the firmware has written to these peripheral registers, given by address."""
-        if self.core.chip and (core := as_set_up(self._assumed_core, registers)) != self.core:
+        if not self.core.chip:
+            return
+        core = as_set_up(self._assumed_core, registers)
+        if core != self.core:
             self.core = core
             self._set_wait_states(core)
             self.memory.add_hints(0)  # which clears those that there are
@@ -224,12 +241,12 @@ class Cpu:
         self.meter.profile = profiler.address if profiler else 0
 
     def fail(self, error: BaseException) -> None:
-        """From a callback: end the run with this exception."""
+        """End the run with this exception. It is for a callback, which cannot raise through compiled code."""
         self._error = error
         self.machine.stop = Stop.ERROR
 
     def cancel(self, error: BaseException) -> None:
-        """From another thread: the run raises this at its next pause."""
+        """Have the run raise this exception at its next pause. Any thread may call it."""
         self._error = error
 
     def forget_program(self) -> None:
@@ -242,6 +259,7 @@ class Cpu:
         self.meter.fetch_hint = self._wait_states.hint_address
 
     def _lay_out(self, program: Program) -> None:
+        """Map a program's buffers, and give the driver its moves."""
         self._program = None
         self.memory.show(program.buffers)
         self._unicorn.forget_pages()
@@ -256,6 +274,7 @@ class Cpu:
         self._backed_up = None
 
     def _prepare_undo(self, program: Program, undo_to: object) -> None:
+        """Back up the memory that rows return to, unless the backup holds that state already."""
         memory = self.memory
         self.batch.undoes = True
         if undo_to is not self._backed_up:
@@ -287,7 +306,7 @@ def _uninterrupted() -> Iterator[None]:
 
 
 def _guarded(cpu: Any, device: PeripheralAccess) -> Callable[[int, int, int | None], int]:
-    """The callback holds the Cpu weakly, so that a Cpu is freed as soon as it is dropped."""
+    """Wrap `device` so that what it raises ends the run. `cpu` is a weak proxy, so that it is freed once dropped."""
 
     def reach(address: int, size: int, value: int | None) -> int:
         try:
@@ -300,5 +319,5 @@ def _guarded(cpu: Any, device: PeripheralAccess) -> Callable[[int, int, int | No
 
 
 def _address(array: Any) -> int:
-    """Four times as fast as `array.ctypes.data`. The array must be writable."""
+    """Return the host address of a writable array, four times as fast as `array.ctypes.data` does."""
     return ctypes.addressof(_NO_BYTES.from_buffer(array))

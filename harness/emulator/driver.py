@@ -4,7 +4,18 @@ import numpy as np
 
 from harness.emulator import hold, meter, rows, special
 from harness.emulator import registers as r
-from harness.emulator.machine import EXIT_BYTES, HINT_BYTES, STEP_BYTES, BlockRecord, Exit, Machine, Runner, Step, Stop, halt
+from harness.emulator.machine import (
+    EXIT_BYTES,
+    HINT_BYTES,
+    STEP_BYTES,
+    BlockRecord,
+    Exit,
+    Machine,
+    Runner,
+    Step,
+    Stop,
+    halt,
+)
 from harness.emulator.unicorn import hand_over
 from harness.native import Hook, at, call, compiled
 

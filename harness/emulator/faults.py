@@ -12,26 +12,42 @@ from harness.errors import Fault, HarnessError
 from harness.firmware.image import Function, Image
 
 _NEAR_BYTES = 32 << 10  # an access this close to a buffer was meant for it
+_NULL_BYTES = 1024  # an access below this address came through a null pointer
+_PERIPHERALS = range(0x4000_0000, 0x6000_0000)
+_SYSTEM_REGISTERS = range(0xE000_0000, 1 << 32)
+
+
+def function_at(image: Image, address: int) -> Function:
+    """Return the code at an address as a function without a signature, under its symbol's name if it has one."""
+    symbol = image.function_at(address)
+    return Function(symbol.display_name if symbol else f"{address:#x}", address, None)
 
 
 def explain(stopped: Stopped, cpu: Cpu, image: Image, called: Function, target: str) -> Fault:
-    cause, site = (stopped.cause, stopped.site) if stopped.cause else (_cause(cpu), cpu.machine.site)
+    """Return the Fault for a core that has stopped in a call of `called`. `target` is the name for its message."""
+    cause = stopped.cause or _cause(cpu)
+    site = stopped.site if stopped.cause else cpu.machine.site
     if site is None:
         block = cpu.code.current.instructions
         site = block[-1].address if block else called.address
-    known = site >= 0 and site != cpu.memory.return_address
-    fault = image.fault(cause, site if known else None, called, target, _callers(cpu, image, site) if known else ())
+    if site < 0 or site == cpu.memory.return_address:  # it was found on return
+        fault = image.fault(cause, None, called, target)
+    else:
+        fault = image.fault(cause, site, called, target, _callers(cpu, image, site))
     fault.row = max(cpu.batch.row, 0)
     fault.cycles = cpu.meter.cycles - cpu.batch.start_cycles
     return fault
 
 
 def _callers(cpu: Cpu, image: Image, site: int) -> list[int]:
-    """The registers are those before the next instruction, which is the one at fault or lies just after it."""
-    isa, memory, pc = cpu.isa, cpu.memory, cpu.position.pc
+    """Return the addresses of the calls that have led to the instruction at fault, innermost first."""
+    isa = cpu.isa
+    memory = cpu.memory
     if cpu.machine.stop == Stop.CONST_CHANGED:  # it is found on return
         return []
     registers = dict(enumerate(cpu.registers[: isa.core_registers].tolist()))
+    # The registers are those before the next instruction, which is the one at fault or lies just after it.
+    pc = cpu.position.pc
     start = pc if image.function_at(pc) == image.function_at(site) else site
     try:
         found = image.unwinder.callers(
@@ -43,6 +59,7 @@ def _callers(cpu: Cpu, image: Image, site: int) -> list[int]:
 
 
 def _cause(cpu: Cpu) -> str:
+    """Put the machine's own reason for stopping into words."""
     detail = cpu.machine.detail
     instruction = cpu.code.instruction_at(cpu.machine.site)
     text = instruction.text if instruction else "?"
@@ -52,7 +69,7 @@ def _cause(cpu: Cpu) -> str:
             depth = cpu.batch.entry_sp - detail
             room = cpu.batch.entry_sp - max(cpu.meter.stack_floor, limit)
             register = "PSPLIM" if cpu.registers[r.CONTROL] & r.SPSEL else "MSPLIM"
-            above = f" above {register}" * (limit > cpu.meter.stack_floor)
+            above = f" above {register}" if limit > cpu.meter.stack_floor else ""
             return f"stack overflow: the stack grows to {depth:,} bytes, and has room for {room:,}{above}"
         case Stop.STACK_UNALIGNED:
             return f"unaligned stack pointer {detail:#010x}"
@@ -87,18 +104,20 @@ def _not_kept(cpu: Cpu, place: int) -> str:
 def _bad_access(memory: Memory, address: int, writes: bool) -> str:
     verb = "write to" if writes else "read of"
     for buffer in memory.buffers:
-        if -_NEAR_BYTES < (index := address - buffer.address) < buffer.size + _NEAR_BYTES:
-            where = "overrun: {} byte {:,}, past the end" if index >= 0 else "underrun: {} byte {:,}, before the start"
-            return f"buffer {where.format(verb, index)} of {_describe(buffer)}"
+        index = address - buffer.address
+        if 0 <= index < buffer.size + _NEAR_BYTES:
+            return f"buffer overrun: {verb} byte {index:,}, past the end of {_describe(buffer)}"
+        if -_NEAR_BYTES < index < 0:
+            return f"buffer underrun: {verb} byte {index:,}, before the start of {_describe(buffer)}"
     if memory.kind(address) == PageKind.FLASH:
         return f"write to flash at {address:#010x}"
     if 0 <= address - memory.layout.stack_top < _NEAR_BYTES:
         return f"{verb} {address:#010x}, above the top of the stack, as by an overrun of a local array"
     if 0 <= address - memory.layout.harness_base < HARNESS_BYTES:
         return f"{verb} {address:#010x}, in no buffer of this call; an argument's buffer lasts for one call only"
-    if address < 1024:
+    if address < _NULL_BYTES:
         return f"{verb} {address:#010x}, as through a null pointer"
-    if 0x4000_0000 <= address < 0x6000_0000 or address >= 0xE000_0000:
+    if address in _PERIPHERALS or address in _SYSTEM_REGISTERS:
         return f"{verb} the peripheral register at {address:#010x}, which the emulator does not model"
     return (
         f"{verb} {address:#010x}, outside the image's flash and RAM; if the chip has memory there, "

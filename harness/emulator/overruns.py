@@ -7,6 +7,8 @@ the address came about. There are three signs:
   it. Two arrays that are filled one after the other do not look like that, since another path leads to the second.
 - One call of a routine like memcpy, or one unrolled statement, writes on both sides of a variable's end.
 - A store to a model's Output reaches into padding, or into a part of the next variable.
+
+Stores are an array of `machine.StoreRecord`. Stores and variables are both referred to by their numbers in their lists.
 """
 
 import linecache
@@ -22,31 +24,35 @@ from harness.firmware.scopes import locals_at
 from harness.firmware.source import code_of, stored_through
 from harness.firmware.symbols import MEMORY_ROUTINE, Symbol
 
-# `clock` counts instructions, and `returns` indirect branches, so stores with equal `returns` belong to one call.
-# `path` has a bit for each edge since the store before; many edges share each bit.
-STORE = np.dtype([(name, np.int64) for name in ("site", "address", "nbytes", "clock", "path", "returns")])
-
-_MOST_STEPS = 64  # that are compared with the one that leaves
+_MOST_STEPS = 64  # earlier steps that are compared with the one that leaves
 _TELLING_BITS = 24  # a path with more has so many edges that a new one would not show
-_MOST_PADDING = 8
+_MOST_PADDING = 8  # bytes; a wider gap between two variables may hold something that has no symbol
+_FOR_HEAD = re.compile(r"\bfor\s*\(.*?;.*?;[^)]*\)")
+_ASSIGNMENT = re.compile(r"(?<![=!<>])=(?!=)|\+\+\s*;|--\s*;")
+_ARM_OF_CHOICE = re.compile(r"[?:]\W*(\w+)")  # the first name after each half of a `?:`
 
 
 class Overrun(NamedTuple):
-    cause: str
+    """A store that has left its variable."""
+
+    cause: str  # for the Fault
     store: int  # its number in the list
 
 
 class _Suspect(NamedTuple):
+    """A store whose address looks like an overrun, which the source may yet explain."""
+
     store: int
     variable: int  # the number of the one that it leaves
 
 
 def find(stores: Array, rows: Array, image: Image, function: int, outputs: Sequence[range]) -> Overrun | None:
-    """The first overrun in calls of the function at an address. `outputs` are the addresses of the model's Outputs.
+    """Return the first overrun in calls of the function at an address. `outputs` are where the model's Outputs lie.
 
     `rows` has a number for each store, which is the same for stores that may build on each other.
     """
-    if not len(stores) or not (variables := _outermost(image.variables())):
+    variables = _outermost(image.variables()) if len(stores) else []
+    if not variables:
         return None
     search = _Search(stores, rows, image, function, variables)
     found = [*search.steps_out(), *search.sweeps_across(), *search.spills(outputs)]
@@ -54,15 +60,18 @@ def find(stores: Array, rows: Array, image: Image, function: int, outputs: Seque
 
 
 def _outermost(variables: Sequence[Symbol]) -> list[Symbol]:
-    """In the order of their addresses, without aliases and names for parts. Clang's merged globals count apart."""
+    """Return the variables by address, without aliases and names for parts. Clang's merged globals count apart."""
     kept: list[Symbol] = []
     for symbol in sorted(variables, key=lambda symbol: (symbol.address, -symbol.size)):
-        if "_MergedGlobals" not in symbol.name and not (kept and symbol.address < kept[-1].address + kept[-1].size):
+        is_inside_last = kept and symbol.address < kept[-1].address + kept[-1].size
+        if "_MergedGlobals" not in symbol.name and not is_inside_last:
             kept.append(symbol)
     return kept
 
 
 class _Search:
+    """Looks for each of the three signs in one list of stores. A store's *holder* is the variable it starts in."""
+
     def __init__(self, stores: Array, rows: Array, image: Image, function: int, variables: list[Symbol]) -> None:
         self._stores = stores
         self._rows = rows
@@ -86,7 +95,9 @@ class _Search:
         return Overrun(cause, suspect.store)
 
     def steps_out(self) -> Iterator[_Suspect]:
+        """Yield the stores by which an instruction that was stepping through a variable leaves it."""
         stores = self._stores
+        # In this order, each instruction's stores stand together. Each array below compares one with the one before.
         order = np.argsort(stores["site"], kind="stable")
         held = self._holders[order]
         strides = np.diff(stores["address"][order], prepend=0)
@@ -106,6 +117,7 @@ class _Search:
                     yield suspect
 
     def sweeps_across(self) -> Iterator[_Suspect]:
+        """Yield the stores that write just past a variable, in one sweep with a store to its last byte."""
         stores = self._stores
         addresses = stores["address"]
         nearest = self._ends.searchsorted(addresses).clip(max=len(self._ends) - 1)
@@ -113,26 +125,30 @@ class _Search:
         crossing = np.flatnonzero((addresses <= ends) & (ends < self._store_ends))
         if not len(crossing):
             return
-        # For each, a store of the same call that writes the variable's last byte.
+        # The partner of such a store is one of the same call that writes the variable's last byte.
         last_bytes = np.flatnonzero((self._holders >= 0) & (self._store_ends >= self._ends[self._holders]))
         keys = stores["returns"][last_bytes] << 32 | self._ends[self._holders[last_bytes]]
         partners = dict(zip(keys.tolist(), last_bytes.tolist(), strict=True))
+        wanted = stores["returns"][crossing] << 32 | ends[crossing]
         judged = set()
-        for store, key in zip(
-            crossing.tolist(), (stores["returns"][crossing] << 32 | ends[crossing]).tolist(), strict=True
-        ):
-            if (
-                key in partners
-                and (sites := (stores["site"][store], stores["site"][partners[key]], key % 2**32)) not in judged
-            ):
-                judged.add(sites)
-                suspect = _Suspect(store, int(nearest[store]))
-                if self._is_one_sweep(suspect, int(sites[1])):
+        for store, key in zip(crossing.tolist(), wanted.tolist(), strict=True):
+            if key not in partners:
+                continue
+            suspect = _Suspect(store, int(nearest[store]))
+            partner_site = int(stores["site"][partners[key]])
+            case = int(stores["site"][store]), partner_site, suspect.variable
+            if case not in judged:
+                judged.add(case)
+                if self._is_one_sweep(suspect, partner_site):
                     yield suspect
 
     def spills(self, outputs: Sequence[range]) -> Iterator[_Suspect]:
-        """A compiler may merge the stores to small neighbours, but then each is written whole."""
-        addresses, store_ends = self._stores["address"], self._store_ends
+        """Yield the stores that reach from an Output into padding, or into a part of the next variable.
+
+        A compiler may merge the stores to small neighbours, but then each is written whole.
+        """
+        addresses = self._stores["address"]
+        store_ends = self._store_ends
         for number in np.flatnonzero(np.isin(self._ends, [output.stop for output in outputs])).tolist():
             end = self._ends[number]
             crosses = (addresses < end) & (store_ends > end) & (self._stores["nbytes"] <= 4)
@@ -144,6 +160,7 @@ class _Search:
                     yield _Suspect(store, number)
 
     def _holders_of(self, addresses: Array) -> Array:
+        """Return the number of the variable that holds each address, or -1."""
         nearest = self._starts.searchsorted(addresses, "right") - 1
         return np.where((nearest >= 0) & (addresses < self._ends[nearest]), nearest, -1)
 
@@ -152,16 +169,20 @@ class _Search:
         stores = self._stores
         usual = int(np.bitwise_or.reduce(stores["path"][steps[0] + 1 : steps[-2] + 1]))
         path = int(np.bitwise_or.reduce(stores["path"][steps[-2] + 1 : steps[-1] + 1]))
-        gaps, returns = np.diff(stores["clock"][steps]), np.diff(stores["returns"][steps])
+        gaps = np.diff(stores["clock"][steps])
+        returns = np.diff(stores["returns"][steps])
         is_as_long = gaps[-1] <= gaps[:-1].max() if usual.bit_count() < _TELLING_BITS else gaps[-1] in gaps[:-1]
         return not path & ~usual and is_as_long and returns[-1] in returns[:-1]
 
     def _is_step_wrong(self, suspect: _Suspect, entered: int, store_before: int) -> bool:
-        """Code can change to the other of two buffers without a branch. Such twins need more proof."""
+        """Whether a step out of a variable, into the one numbered `entered`, is no deliberate change of buffer.
+
+        Code can change to the other of two buffers without a branch, so a neighbour of equal size needs more proof.
+        """
         site = int(self._stores["site"][suspect.store])
         left = self._variables[suspect.variable]
         code = self._code_at(site)
-        if entered >= 0 and self._variables[entered].word in stored_through(code) + re.findall(r"[?:]\W*(\w+)", code):
+        if entered >= 0 and self._variables[entered].word in stored_through(code) + _ARM_OF_CHOICE.findall(code):
             return False
         if left.word in stored_through(code) or re.search(rf"\b{re.escape(left.word)} \+ [^=]*=(?!=)", code):
             return True
@@ -172,19 +193,20 @@ class _Search:
         return not self._clears_a_section(suspect)
 
     def _is_one_sweep(self, suspect: _Suspect, partner_site: int) -> bool:
-        image, site = self._image, int(self._stores["site"][suspect.store])
+        """Whether the suspect and the store at `partner_site` belong to one memory routine, or to one statement."""
+        image = self._image
+        site = int(self._stores["site"][suspect.store])
         if self._is_memory_routine(site):
             return image.function_at(site) == image.function_at(partner_site) and not self._clears_a_section(suspect)
         left = self._variables[suspect.variable]
-        if (
-            left.size <= self._stores["nbytes"][suspect.store]
-            or self._stores["address"][suspect.store] < left.address + left.size
-        ):
-            return False  # a scalar, or stores that the compiler has merged
+        is_scalar = left.size <= self._stores["nbytes"][suspect.store]
+        is_merged = self._stores["address"][suspect.store] < left.address + left.size  # by the compiler
+        if is_scalar or is_merged:
+            return False
         if site == partner_site or image.lines.of_instruction(site) != image.lines.of_instruction(partner_site):
             return False
         code = self._code_at(site)
-        assignments = re.findall(r"(?<![=!<>])=(?!=)|\+\+\s*;|--\s*;", re.sub(r"\bfor\s*\(.*?;.*?;[^)]*\)", "", code))
+        assignments = _ASSIGNMENT.findall(_FOR_HEAD.sub("", code))
         if len(assignments) != 1 or image.lines.inlined_at(site) != image.lines.inlined_at(partner_site):
             return False
         if left.word in stored_through(code):
@@ -214,12 +236,15 @@ class _Search:
         stores = self._stores
         is_same_call = stores["returns"] == stores["returns"][suspect.store]
         is_same_call |= stores["site"] == stores["site"][suspect.store]  # its loop may make calls of its own
-        starts, ends = stores["address"][is_same_call], self._store_ends[is_same_call]
-        order = starts.argsort()
-        starts, ends = starts[order], np.maximum.accumulate(ends[order])
+        order = stores["address"][is_same_call].argsort()
+        starts = stores["address"][is_same_call][order]
+        ends = np.maximum.accumulate(self._store_ends[is_same_call][order])
+        # Number the stretches that the call writes without a gap, and take the one with the suspect.
         stretches = np.concatenate([[0], np.cumsum(starts[1:] > ends[:-1])])
         here = stretches == stretches[starts.searchsorted(stores["address"][suspect.store])]
-        low, high, end = starts[here].min(), ends[here].max(), self._ends[suspect.variable]
+        low = starts[here].min()
+        high = ends[here].max()
+        end = self._ends[suspect.variable]
         labels = [symbol for symbol in self._image.symbols if not (symbol.is_code or symbol.size)]
         before = [label.name for label in labels if low <= label.address <= self._starts[suspect.variable]]
         if not before or not any(end < label.address <= high for label in labels):

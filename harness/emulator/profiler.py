@@ -5,12 +5,10 @@ from collections import Counter
 from collections.abc import Callable
 
 from harness.emulator.code import Code, KnownEdge
-from harness.emulator.profile_table import ProfileEntry, ProfileTable, entry_hash, note
+from harness.emulator.profile_table import ProfileEntry, ProfileTable, entry_hash
 from harness.firmware.image import Image
 from harness.native import address_of
 from harness.target.profile import CallStack
-
-__all__ = ["Profiler", "note"]
 
 _MOST_FRAMES = 64  # of a call stack
 _FIRST_SLOTS = 1 << 12
@@ -23,6 +21,7 @@ class Profiler:
 
     def __init__(self, image: Image, code: Code, cycles: int, fail: Callable[[BaseException], None]) -> None:
         """`cycles` is the meter's count now, and `fail` takes an exception that must end the run."""
+        self.users = 0  # the open profiles that share it, as when a failed budget takes one inside the user's
         self._image = image
         self._code = code
         self._fail = fail

@@ -5,16 +5,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-import numpy as np
-
 from harness.calling.plan import Plan
 from harness.calling.values import Array
-from harness.emulator import hold
+from harness.emulator import hold, reruns
 from harness.emulator.batches import Batches
 from harness.emulator.core_view import CoreView
 from harness.emulator.machine import Held, Hung, Step, Stop, Stopped
-from harness.emulator.system.chip import State, System
-from harness.emulator.system.feeds import Feed
+from harness.emulator.system.chip import State
 from harness.firmware.image import Image
 from harness.gdb.packets import PointKind, Refused, StopPoint
 from harness.gdb.server import Edge, Halt, RegisterDescription, Signal
@@ -22,21 +19,23 @@ from harness.native import address_of
 from harness.text import as_text
 
 _SLICE = 1_000_000  # instructions between two looks for Ctrl-C
-_MEANINGS = {PointKind.WRITE: hold.WRITES, PointKind.READ: hold.READS, PointKind.ACCESS: hold.READS | hold.WRITES}
+_ACCESSES = {PointKind.WRITE: hold.WRITES, PointKind.READ: hold.READS, PointKind.ACCESS: hold.READS | hold.WRITES}
 
 
 @dataclass(frozen=True, eq=False)
 class RepeatableRows:
     """All that is needed to repeat rows that an emulator has run, even after it has been closed."""
 
-    chip: System
     batches: Batches
-    image: Image
     plan: Plan
     rows: Array
     start: State
     constants: bytes | None  # None for a plain call
     stream: bool
+
+    @property
+    def image(self) -> Image:
+        return self.batches.image
 
 
 recorder: Callable[[RepeatableRows], None] | None = None  # if set, it hears of every run before that starts
@@ -45,20 +44,18 @@ recorder: Callable[[RepeatableRows], None] | None = None  # if set, it hears of 
 @contextlib.contextmanager
 def replaying(run: RepeatableRows, row: int) -> Iterator["Replay"]:
     """Hold a run at the first instruction of one row. Afterwards the emulator is as it was."""
-    chip, cpu = run.chip, run.chip.cpu
+    chip = run.batches.chip
+    cpu = chip.cpu
     present = chip.save()
-    before = cpu.machine.translates, cpu.machine.reference.work, chip.output
-    cpu.machine.translates = False
+    rows = run.rows[: row + 1] if run.stream else run.rows[row : row + 1]
     cpu.machine.hold.active = True
     cpu.code.set_debugged(True)
-    cpu.code.set_counting(False)
     try:
-        yield Replay(replace(run, rows=run.rows[0 if run.stream else row : row + 1].copy()))
+        with reruns.unnoticed(chip, translates=False):
+            yield Replay(replace(run, rows=rows.copy()))
     finally:
-        cpu.machine.translates, cpu.machine.reference.work, chip.output = before
         cpu.machine.hold.active = False
         cpu.code.set_debugged(False)
-        cpu.code.set_counting(True)
         cpu.forget_program()
         chip.peripherals.feeds = {}
         chip.load(present)
@@ -73,17 +70,23 @@ class Replay(CoreView):
     goes_backwards = True
 
     def __init__(self, run: RepeatableRows) -> None:
-        super().__init__(run.chip)
+        super().__init__(run.batches.chip)
         self._run = run
         self._hold = self.cpu.machine.hold
         self._program = run.batches.program(run.plan, run.constants, run.start.surroundings)
-        self._repeats = not run.start.surroundings.calls_python
+        self._repeats = not run.start.surroundings.calls_python  # a rerun is sure to do the same
         self._points: list[StopPoint] = []
         self._edits: list[tuple[int, Callable[[], None]]] = []  # what the user has changed, and at which clock
-        self._printed = 0  # bytes of the firmware's output
+        self._printed = 0  # the bytes of the firmware's output that GDB has been given
         self._ending: Halt | None = None  # how the run has ended, once it has
         self._fault_site: int | None = None
+        self._is_past_the_fault = False  # the instruction at fault has begun, and can be undone
         self._restart()
+        self._go_to_last_row()
+        self._printed = len(self.chip.output)
+
+    def _go_to_last_row(self) -> None:
+        run = self._run
         entry = StopPoint(PointKind.HARDWARE, run.plan.function.address, 2)
         while self.cpu.batch.row < len(run.rows) - 1 and not self._ending:
             self._advance(self._clock + 1)
@@ -91,7 +94,6 @@ class Replay(CoreView):
         row_start = self.cpu.batch.start_instructions - self._first_clock
         if self._clock > row_start:  # a model that starts with an interrupt has no entry to stop at
             self._go_to(row_start)
-        self._printed = len(self.chip.output)
 
     @property
     def pc(self) -> int:
@@ -152,6 +154,7 @@ class Replay(CoreView):
                 return Halt(Signal.INTERRUPT)
 
     def _end(self, ending: Halt, steps: bool) -> Halt:
+        """Return the halt that tells GDB how the run has ended. After a fault, go to the instruction at fault."""
         if ending.signal is Signal.FAULT:
             if self._is_past_the_fault:  # the faulting instruction may have changed registers
                 self._go_to(self._clock - 1)
@@ -160,6 +163,7 @@ class Replay(CoreView):
         return ending._replace(edge=None if is_awaited else Edge.END)
 
     def _step_back(self) -> Halt:
+        """Go back one instruction, unless that would undo an access that is watched."""
         now = self._clock
         if now == 0:
             return Halt(edge=Edge.BEGIN)
@@ -177,11 +181,12 @@ class Replay(CoreView):
         if point is None:
             self._go_to(0)
             return Halt(edge=Edge.BEGIN)
-        self._go_to(self._hold.hit_clock - self._first_clock + point.watches_data)
+        hit = self._hold.hit_clock - self._first_clock
+        self._go_to(hit + 1 if point.watches_data else hit)  # going backwards, "just short of it" is after the access
         return Halt(watched=point if point.watches_data else None)
 
     def _go_to(self, clock: int, noted: Sequence[StopPoint] = ()) -> StopPoint | None:
-        """Run from the start to a clock, and give the last of the points that was met. Later edits are forgotten."""
+        """Run from the start to a clock, and return the last of the points that it met. Later edits are dropped."""
         self._edits = [(when, edit) for when, edit in self._edits if when <= clock]
         self._restart()
         point = None
@@ -195,11 +200,12 @@ class Replay(CoreView):
         self._edits.append((self._clock, edit))
 
     def _restart(self) -> None:
-        run, chip, cpu = self._run, self.chip, self.cpu
+        run = self._run
+        chip = self.chip
+        cpu = self.cpu
         chip.load(run.start)
         chip.output = bytearray()
-        feeds = self._program.feeds
-        chip.peripherals.feeds = {feed.form.within[1] & -4: Feed(feed, run.rows, cpu.batch) for feed in feeds}
+        run.batches.connect_feeds(self._program, run.rows)
         chip.peripherals.bars.filled = self._program.written
         cpu.forget_program()
         chip.begin(isolated=False)
@@ -214,13 +220,13 @@ class Replay(CoreView):
         self._advance(0)
 
     def _advance(self, until: int, points: Sequence[StopPoint] = (), passes: bool = False) -> StopPoint | None:
-        """Run to a clock or the end, or unless `passes`, to one of the points. Gives the last that it has met."""
+        """Run to a clock or the end, or unless `passes`, to one of the points. Return the last point met."""
         if self._ending:
             return None
         record = self._hold
         # Of two points at one instruction the later counts. That must be the breakpoint, which GDB then steps over.
         points = sorted(points, key=lambda point: not point.watches_data)
-        table = np.array([(p.address, p.address + p.size, _MEANINGS.get(p.kind, hold.RUNS)) for p in points], np.int64)
+        table = (hold.HoldPoint * len(points))(*map(_hold_point, points))
         record.points = address_of(table)
         record.point_count = len(points)
         record.until = self._first_clock + until
@@ -238,10 +244,11 @@ class Replay(CoreView):
             # A jump to where there is no code may still be stopped at. The calls that GDB makes return to such a place.
             self._clock = self.cpu.meter.instructions - self._first_clock
             there = [point for point in points if point.address == self.cpu.position.pc and not point.watches_data]
-            if self.cpu.machine.stop != Stop.NEW_EDGE or not (self._clock == until or (there and not passes)):
-                self._note_fault(stopped)
-            elif there and not passes:
+            has_jumped = self.cpu.machine.stop == Stop.NEW_EDGE
+            if has_jumped and there and not passes:
                 return there[0]
+            if not (has_jumped and self._clock == until):
+                self._note_fault(stopped)
         return points[record.hit] if record.hit >= 0 else None
 
     def _note_fault(self, stopped: Stopped) -> None:
@@ -252,8 +259,14 @@ class Replay(CoreView):
         self._is_past_the_fault = self._repeats and self._clock > 0 and not isinstance(stopped, Hung)
 
     def _spent(self) -> str:
+        """Describe the counts of the row up to the present instruction."""
         cpu = self.cpu
-        is_in_block = cpu.position.step and self._fault_site is None
-        cycles = cpu.meter.cycles - cpu.batch.start_cycles - (cpu.code.cycles_from(self.pc) if is_in_block else 0)
+        cycles = cpu.meter.cycles - cpu.batch.start_cycles
+        if cpu.position.step and self._fault_site is None:  # the rest of the block has been paid for in advance
+            cycles -= cpu.code.cycles_from(self.pc)
         instructions = f"{self._first_clock + self._clock - cpu.batch.start_instructions:,} instructions"
         return f"{cycles:,} cycles and {instructions}" if cpu.core.is_modelled else instructions
+
+
+def _hold_point(point: StopPoint) -> hold.HoldPoint:
+    return hold.HoldPoint(point.address, point.address + point.size, _ACCESSES.get(point.kind, hold.RUNS))

@@ -11,17 +11,26 @@ _LEFT_AS_FOUND = re.compile(r"no_?init|uninit|heap", re.IGNORECASE)  # in the na
 
 
 def power_on(chip: System, image: Image) -> None:
-    """RAM holds noise, as a chip's does. Only the free stack is zero: checks dirty that themselves, and say so."""
+    """Clear the free stack, which checks dirty themselves when they mean to. All other RAM keeps its noise."""
     cpu = chip.cpu
     top = cpu.memory.layout.stack_top
     floor = cpu.memory.layout.stack_floor(image, top)
-    has_heap = any(image.address_of(name) is not None for name in ("_sbrk", "sbrk", "malloc"))
-    floor = (floor + top) // 2 if has_heap else floor
+    if any(image.address_of(name) is not None for name in ("_sbrk", "sbrk", "malloc")):
+        floor = (floor + top) // 2  # the heap grows up into the lower half, and must find noise
     cpu.memory.write(floor, bytes(top - floor))
-    reset_core(chip)
+    _set_stack_and_link(chip)
 
 
-def reset_core(chip: System) -> None:
+def go_to_reset_handler(chip: System, image: Image) -> None:
+    """Reset the core, and have the main thread start at the reset handler when it next runs."""
+    assert image.vectors
+    chip.cpu.registers[:] = 0
+    _set_stack_and_link(chip)
+    chip.cpu.jump(image.vectors.reset_handler)
+    chip.around.main = chip.cpu.suspend()
+
+
+def _set_stack_and_link(chip: System) -> None:
     cpu = chip.cpu
     cpu.registers[cpu.isa.sp] = cpu.memory.layout.stack_top
     cpu.registers[cpu.isa.link] = chip.main_end | cpu.isa.code_bit

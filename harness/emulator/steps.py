@@ -35,13 +35,15 @@ _WRITABLE = {
     special.BASEPRI_MAX: 0xFF,
     special.FAULTMASK: 1,
 }
-_LAST_OF_IT = 8  # the mask in ITSTATE
+_WRITES_FLAGS = 1 << 11  # in the encoding of an MSR
+_WRITES_GE = 1 << 10
+_LAST_OF_IT = 8  # the mask in ITSTATE of an IT block's last instruction
 
 
 def describe(
     core: Core, block: Block, terms: Sequence[InstructionTerms], breakpoints: Collection[int], debugged: bool
 ) -> list[Step]:
-    """A step for each instruction, and the empty one that follows them. A debugger may stop before any of them."""
+    """Return a step for each instruction, and the empty one that follows. If `debugged`, any may be stopped at."""
     steps = [_step(core, *pair, breakpoints) for pair in zip(block, terms, strict=True)]
     it_state = 0
     for instruction, step in zip(block, steps, strict=True):
@@ -51,7 +53,8 @@ def describe(
         steps[number].remaining = len(block) - number
         if instruction.name == "it":
             mask = instruction.word & 15
-            _unfold_it(steps[number], steps[number + 1 :][: 5 - (mask & -mask).bit_length()], debugged)
+            length = 5 - (mask & -mask).bit_length()  # the lowest set bit of the mask ends the list of conditions
+            _unfold_it(steps[number], steps[number + 1 :][:length], debugged)
     for step in steps:
         checks = step.nbytes or step.divides or step.is_float or step.lowers_stack or step.branches_on or step.repair
         step.has_work = bool(
@@ -61,15 +64,14 @@ def describe(
 
 
 def runner_of(instruction: Instruction) -> Runner:
-    if (
-        instruction.name in ("mrs", "msr") and instruction.word & 0xFF > special.CONTROL
-    ):  # those of the Non-secure state
-        return Runner.PYTHON
+    """Return who runs an instruction when it is not translated."""
+    if instruction.name in ("mrs", "msr") and instruction.word & 0xFF > special.CONTROL:
+        return Runner.PYTHON  # the registers of the Non-secure state
     return _RUNNERS.get(instruction.name, Runner.UNICORN)
 
 
 def alignments(core: Core, instruction: Instruction) -> tuple[int, int]:
-    """The address bits that must be clear in an instruction's access: always, and while CCR.UNALIGN_TRP is set."""
+    """Return the address bits that must be clear in an access: always, and while CCR.UNALIGN_TRP is set."""
     access = instruction.access or instruction.table
     assert access is not None
     natural = min(access.nbytes, 4) - 1
@@ -82,6 +84,7 @@ def alignments(core: Core, instruction: Instruction) -> tuple[int, int]:
 
 def _step(core: Core, instruction: Instruction, terms: InstructionTerms, breakpoints: Collection[int]) -> Step:
     name = instruction.name
+    isa = instruction_set_of(core)
     step = Step(
         address=instruction.address,
         size=instruction.size,
@@ -96,18 +99,12 @@ def _step(core: Core, instruction: Instruction, terms: InstructionTerms, breakpo
         unaligned=terms.unaligned,
         divides=name in ("udiv", "sdiv"),
         is_float=instruction.is_float,
-        lowers_stack=instruction_set_of(core).lowers_stack(instruction),
+        lowers_stack=isa.lowers_stack(instruction),
     )
     step.leaves = bool(step.halts or step.runner)
-    step.traced = int.from_bytes(bytes(n + 1 for n in traced_places(instruction_set_of(core), instruction)), "little")
-    if access := instruction.access or instruction.table:
-        step.nbytes = access.nbytes
-        step.base = -1 if access.base == PC else place(access.base)
-        step.index = -1 if access.index is None else access.index
-        step.shift = access.shift
-        step.offset = instruction.literal_address or access.offset + instruction.end * (access.base == PC)
-        step.writes = not access.loads
-        step.alignment, step.trapped_alignment = alignments(core, instruction)
+    step.traced = int.from_bytes(bytes(n + 1 for n in traced_places(isa, instruction)), "little")
+    if instruction.access or instruction.table:
+        _describe_access(core, instruction, step)
     if name in ("smlad", "smladx"):
         step.repair = Repair.SMLAD
     elif name == "vcvt" and instruction.variant.startswith("f") and instruction.immediate is not None:
@@ -115,15 +112,37 @@ def _step(core: Core, instruction: Instruction, terms: InstructionTerms, breakpo
     if step.by_operands or step.divides or step.repair == Repair.SMLAD:
         step.first, step.second = map(place, instruction.sources[:2])
     if instruction.extension:
-        step.operation = operation_of(instruction)
-        step.first, step.second = [*map(place, instruction.sources), -1, -1][:2]
-        step.result, step.second_result = [*map(place, instruction.results), 0, 0][:2]
-        step.constant = instruction.access.step if instruction.access else (instruction.immediate or 0) & 0xFFFF_FFFF
+        _describe_extension(instruction, step)
     if name == "msr":
         step.writable = _writable(core, instruction.word)
+    # The address that comes next does not tell whether a branch was taken, if it may lead to the next instruction.
     if instruction.is_branch and not name.startswith("cb") and instruction.target in (None, instruction.end):
         step.branches_on = ALWAYS if instruction.in_it else instruction.runs_on
     return step
+
+
+def _describe_access(core: Core, instruction: Instruction, step: Step) -> None:
+    access = instruction.access or instruction.table
+    assert access is not None
+    step.nbytes = access.nbytes
+    if access.base == PC:
+        step.base = -1
+        step.offset = instruction.literal_address or instruction.end + access.offset
+    else:
+        step.base = place(access.base)
+        step.offset = access.offset
+    step.index = -1 if access.index is None else access.index
+    step.shift = access.shift
+    step.writes = not access.loads
+    step.alignment, step.trapped_alignment = alignments(core, instruction)
+
+
+def _describe_extension(instruction: Instruction, step: Step) -> None:
+    """Fill in what unicorn/extensions.py needs. A missing source is -1, and a missing result is x0."""
+    step.operation = operation_of(instruction)
+    step.first, step.second = [*map(place, instruction.sources), -1, -1][:2]
+    step.result, step.second_result = [*map(place, instruction.results), 0, 0][:2]
+    step.constant = instruction.access.step if instruction.access else (instruction.immediate or 0) & 0xFFFF_FFFF
 
 
 def _unfold_it(it: Step, conditional: list[Step], debugged: bool) -> None:
@@ -137,11 +156,16 @@ def _unfold_it(it: Step, conditional: list[Step], debugged: bool) -> None:
 
 
 def _writable(core: Core, word: int) -> int:
-    """The bits that an MSR changes."""
+    """Return the bits of its special register that the MSR with this encoding changes."""
     number = word & 0xFF
     if number == special.CONTROL:
-        return r.SPSEL | r.NPRIV * (not core.is_minimal) | r.FPCA * bool(core.fpu)
-    if number >= 4:
+        optional = {r.NPRIV: not core.is_minimal, r.FPCA: bool(core.fpu)}
+        return r.SPSEL | sum(bit for bit, exists in optional.items() if exists)
+    if number >= special.WITHOUT_APSR:
         return _WRITABLE.get(number, 0)
-    flags = 0xF000_0000 | r.Q * (not core.is_baseline)
-    return flags * (word >> 11 & 1) | 0xF_0000 * (word >> 10 & core.has_dsp)
+    bits = 0
+    if word & _WRITES_FLAGS:
+        bits = r.NZCV if core.is_baseline else r.NZCV | r.Q
+    if word & _WRITES_GE and core.has_dsp:
+        bits |= r.GE
+    return bits

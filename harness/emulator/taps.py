@@ -37,6 +37,7 @@ class _Tapper:
         self._start_cycles = 0
 
     def observe(self) -> None:
+        """Have the core report each arrival at a layer's function, or at a known return address."""
         self._cpu.observe(dict.fromkeys(self._addresses, self._reached))
 
     def _reached(self, address: int) -> None:
@@ -63,15 +64,15 @@ class _Tapper:
                 self.observe()
 
     def _cycles_before(self, address: int) -> int:
-        """The count up to an instruction, with the branch that leads there, as a plain call counts its return."""
+        """Return the cycles up to an instruction. They include the branch to it, as a plain call counts its return."""
         cpu = self._cpu
         if cpu.position.step:  # inside a block, which was paid for as a whole
             return cpu.meter.cycles - cpu.code.cycles_from(address)
         edge = cpu.code.edge(cpu.code.current, address, bool(cpu.position.taken))
-        of_branch = edge.price.charges[: len(edge.price.charges) - len(edge.block.instructions)]
-        return cpu.meter.cycles + sum(cycles for _, cycles in of_branch)
+        return cpu.meter.cycles + sum(cycles for _, cycles in edge.branch_charges)
 
     def _close(self, now: int) -> None:
+        """Note the cycles and the outputs of the open layer, which has just returned."""
         tap = self._taps[self._number]
         layer = self._layers[self._number]
         layer.counts[self._row] = now - self._start_cycles

@@ -208,6 +208,8 @@ class Emitter:
             effect()
         if self._terms.if_executed or self._terms.by_operands:
             frame.charge(self._if_executed(cycles, otherwise=0), instruction.address)
+        if counter := self._step.counter:
+            frame.count_execution(counter, self._if_executed(self.code.constant(1, "i64"), otherwise=0))
         self._commit()
 
     def _and_executed(self, condition: Value) -> Value:

@@ -13,7 +13,7 @@ In between it is an `alloca`, which LLVM keeps in a host register, or drops wher
 from collections.abc import Collection
 from typing import NamedTuple
 
-from harness.emulator import meter, pages, profiler
+from harness.emulator import meter, pages, profile_table
 from harness.emulator import registers as r
 from harness.emulator.code import KnownBlock
 from harness.emulator.llvm.ir import FunctionBody, Value
@@ -127,6 +127,11 @@ class Frame:
         counter = self.code.at("%counts", 8 * slot)
         self.code.store(self.code.load("i64", counter) + times, counter)
 
+    def count_execution(self, counter: int, times: Value) -> None:
+        """Do the work of `meter.count_execution`. `times` is 0 where IT skips the instruction."""
+        pointer = (self.meter_field(Meter.executions) + counter).as_pointer()
+        self.code.store(self.code.load("i64", pointer) + times, pointer)
+
     def profile_edge(self, slot: int) -> None:
         """Tell an open profile that the unit's edge in this slot has been paid for."""
         if self.mode & meter.PROFILING:
@@ -231,7 +236,7 @@ class Frame:
         return Value(self.code, "%budget", "i64") - self.balance()
 
     def _tell_profiler(self, event: Value) -> None:
-        self.call(profiler.note, self.meter_field(Meter.profile), event, self.cycles())
+        self.call(profile_table.note, self.meter_field(Meter.profile), event, self.cycles())
 
     def _page_entry(self, table: int, kind: str, address: Value) -> Value:
         page = (address >> pages.PAGE_BITS).zero_extend(64)

@@ -70,7 +70,7 @@ class UnicornEngine:
         return record
 
     def _list_registers(self, core: Core, machine: Machine) -> None:
-        """Tell compiled code which registers to hand over: Unicorn's id for each, and its place in the register file."""
+        """Tell compiled code which registers to hand over, by Unicorn's ids and by their host addresses."""
         if core.is_riscv:
             places = {riscv_const.UC_RISCV_REG_X0 + number: number for number in range(32)}
         else:
