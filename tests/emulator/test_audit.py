@@ -12,6 +12,7 @@ import pytest
 import harness
 from harness import HarnessError, Input
 from harness.emulator.llvm import compiler, thumb
+from harness.emulator.llvm.frame import Frame
 
 SOURCE = "unsigned mix(unsigned x) { for (int i = 0; i < 300; i++) x = (x ^ x >> 3) + 77; return x; }"
 ROWS = np.arange(12_000, dtype=np.uint32)
@@ -34,7 +35,8 @@ def image(compile_text, gcc, tmp_path, monkeypatch):
 @pytest.fixture
 def compiled(monkeypatch):
     """Has an entry for each unit that has been compiled."""
-    texts, compile_unit = [], compiler.compile_unit
+    texts = []
+    compile_unit = compiler.compile_unit
     monkeypatch.setattr(compiler, "compile_unit", lambda text: texts.append(text) or compile_unit(text))
     return texts
 
@@ -49,7 +51,8 @@ def run(image, rows=ROWS, **options):
 
 def test_only_hot_code_is_compiled_and_only_once(image, compiled):
     assert run(image, ROWS[:100])[1] == 0
-    cold, warm = run(image), run(image, ROWS[:100])
+    cold = run(image)
+    warm = run(image, ROWS[:100])
     assert (cold[0] == reference(ROWS)).all()
     assert (warm[0] == cold[0][:100]).all()
     assert (cold[1], warm[1], len(compiled)) == (1, 1, 1)
@@ -61,22 +64,25 @@ def test_translation_can_be_turned_off(image, monkeypatch):
     assert run(image)[1] == 0
 
 
-@pytest.mark.parametrize("damage", ["flipped", "cut", "of another image", "for another host"])
-def test_damaged_or_foreign_entry_is_not_run(image, compile_text, gcc, tmp_path, monkeypatch, damage):
+def test_damaged_or_foreign_entry_is_not_run(image, compile_text, gcc, tmp_path, monkeypatch):
     run(image)
     [entry] = (tmp_path / "units").iterdir()
-    data = entry.read_bytes()
-    if damage == "of another image":
-        run(compile_text(SOURCE.replace("77", "78"), compiler=gcc))
-        data = next(other for other in (tmp_path / "units").iterdir() if other != entry).read_bytes()
-    elif damage == "for another host":
-        monkeypatch.setattr(compiler, "host", lambda: "another")
-    else:
-        data = data[:-1] if damage == "cut" else data[:-300] + bytes([data[-300] ^ 1]) + data[-299:]
-    entry.write_bytes(data)
-    outputs, installs = run(image, ROWS[:100])
-    assert (outputs == reference(ROWS[:100])).all()
-    assert installs == 0
+    sound = entry.read_bytes()
+    run(compile_text(SOURCE.replace("77", "78"), compiler=gcc))
+    [foreign] = set((tmp_path / "units").iterdir()) - {entry}
+
+    def units_used(data):
+        entry.write_bytes(data)
+        outputs, installs = run(image, ROWS[:100])
+        assert (outputs == reference(ROWS[:100])).all()
+        return installs
+
+    assert units_used(sound) == 1
+    assert units_used(sound[:-1]) == 0
+    assert units_used(sound[:-300] + bytes([sound[-300] ^ 1]) + sound[-299:]) == 0
+    assert units_used(foreign.read_bytes()) == 0
+    monkeypatch.setattr(compiler, "host", lambda: "another")
+    assert units_used(sound) == 0
 
 
 @pytest.fixture
@@ -109,8 +115,6 @@ def test_rows_from_an_executor_are_audited(image):
 
 
 def test_wrong_cycles_in_the_translator_are_found(image, monkeypatch):
-    from harness.emulator.llvm.frame import Frame
-
     pay = Frame.pay
     monkeypatch.setattr(Frame, "pay", lambda frame, cycles, instructions=0: pay(frame, cycles + 1, instructions))
     with pytest.raises(HarnessError, match="translated code gives cycles"):
@@ -123,7 +127,8 @@ def test_audit_goes_on_after_the_first_batch(image):
     model.run(ROWS)
     for block in mcu._chip.cpu.code.blocks.values():  # from here on, the reference engine counts otherwise
         for step in block.steps or ():
-            step.if_executed, step.has_work = 1, True
+            step.if_executed = 1
+            step.has_work = True
     with pytest.raises(HarnessError, match="engines disagree"):
         [model.run(ROWS) for _ in range(40)]
 

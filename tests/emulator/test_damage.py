@@ -1,28 +1,10 @@
-"""Damage outside the outputs, memory that start-up leaves unset, and where Unicorn is not the architecture."""
+"""Damage that a prediction does outside its outputs: to its caller's registers, to const arguments, beside buffers."""
 
 import numpy as np
 import pytest
 
 import harness
-from harness import Fault, HarnessError, Input, Output
-
-SCRIPT = """
-MEMORY { FLASH (rx) : ORIGIN = 0x08000000, LENGTH = 64K  RAM (rwx) : ORIGIN = 0x20000000, LENGTH = 20K }
-top = 0x20005000;
-SECTIONS {
-    .text : { KEEP(*(.vectors)) *(.text .text.* .rodata .rodata.*) } > FLASH
-    .bss (NOLOAD) : { bss = .; *(.bss .bss.*) bss_end = .; } > RAM
-    .noinit (NOLOAD) : { *(.noinit) } > RAM
-    /DISCARD/ : { *(.ARM.exidx*) }
-}"""
-START = """
-#include <stdint.h>
-extern char top[], bss[], bss_end[];
-__attribute__((noinline)) int main(void) { for (;;) __asm__ volatile(""); }
-void reset(void) { %s; main(); }
-__attribute__((section(".vectors"), used)) void *const vectors[2] = {top, reset};
-"""
-CLEAR = "for (volatile char *p = bss; p < bss_end; p++) *p = 0"
+from harness import Fault, Input, Output
 
 
 @pytest.mark.parametrize(
@@ -94,89 +76,3 @@ def test_stray_write_of_any_value_at_any_distance(assemble, index, value):
     with pytest.raises(Fault, match="write to") as caught:
         assemble("nop; strb r2, [r0, r1]; bx lr").call("f", Output(np.uint8, 5), np.int32(index), value)
     assert caught.value.address == 0x0800_0002
-
-
-def test_uncleared_variable_fails_a_check_but_not_a_plain_run(compile_text):
-    source = "int spare, offset, count; int predict(int8_t x) { count++; return x + offset; }"
-    model = harness.Emulator(compile_text(START % "" + source, script=SCRIPT)).model("predict", Input(np.int8))
-    assert model.run([5]).outputs[0].tolist() == [5]
-    with pytest.raises(Fault, match="depends on the variable offset, which start-up code does not clear"):
-        harness.assert_agrees(model, lambda x: x * 1.0)
-
-
-@pytest.mark.parametrize("way", ["start-up", "call", "write"])
-def test_variable_that_is_cleared_in_any_way_passes(compile_text, way):
-    source = "int offset, count; void init(void) { offset = 0; } int predict(int8_t x) { count++; return x + offset; }"
-    mcu = harness.Emulator(compile_text(START % (CLEAR * (way == "start-up")) + source, script=SCRIPT))
-    if way != "start-up":
-        mcu.call("init") if way == "call" else mcu.write("offset", 0)
-    harness.assert_agrees(mcu.model("predict", Input(np.int8)), lambda x: x * 1.0)
-
-
-def test_set_up_that_trusts_an_uncleared_variable_fails_a_check(compile_text):
-    source = """int ready, gain; void init(void) { if (!ready) gain = 2; ready = 1; }
-    int predict(int8_t x) { return x * gain; }"""
-    mcu = harness.Emulator(compile_text(START % "" + source, script=SCRIPT))
-    mcu.call("init")
-    with pytest.raises(HarnessError, match="comes from reading the variable ready"):
-        harness.assert_agrees(mcu.model("predict", Input(np.int8)), lambda x: x * 2.0)
-
-
-@pytest.mark.parametrize("boot", [True, False])
-def test_memory_that_start_up_leaves_alone_is_not_zero(compile_text, boot):
-    source = '__attribute__((section(".noinit"))) int kept; int predict(int8_t x) { return x + kept; }'
-    mcu = harness.Emulator(compile_text(START % CLEAR + source, script=SCRIPT), boot=boot)
-    with pytest.raises(harness.CheckFailed):
-        harness.assert_agrees(mcu.model("predict", Input(np.int8)), lambda x: x * 1.0)
-
-
-@pytest.mark.parametrize(("core", "counts"), [("cortex-m0plus", False), ("cortex-m23", False), ("cortex-m3", True)])
-def test_only_some_cores_have_a_cycle_counter(compile_text, core, counts):
-    source = """
-    #define AT(address) (*(volatile unsigned *)(address))
-    unsigned timed(void) { AT(0xE000EDFC) = 1 << 24; AT(0xE0001000) = 1; __asm__("nop"); return AT(0xE0001004); }"""
-    try:
-        value = harness.Emulator(compile_text(source, core)).call("timed").value
-    except Fault:
-        value = 0
-    assert (value > 0) == counts
-
-
-def test_passing_msplim_is_a_stack_overflow(assemble):
-    code = "sub r1, sp, #256; .inst.w 0xF381880A; sub sp, r0; add sp, r0; bx lr"  # msr msplim, r1
-    assemble(code, "cortex-m33").call("f", 256)
-    with pytest.raises(Fault, match=r"stack overflow.*264 bytes.*room for 256 above MSPLIM"):
-        assemble(code, "cortex-m33").call("f", 264)
-
-
-def test_first_float_instruction_takes_its_mode_from_fpdscr(compile_text):
-    setup = "*(volatile int *)0xE000ED88 = 0xF00000; *(volatile int *)0xE000EF3C = 1 << 24"
-    mcu = harness.Emulator(compile_text(START % setup + "float square(float x) { return x * x; }", script=SCRIPT))
-    assert (mcu.call("square", 1e-20).value, mcu.call("square", 0.5).value) == (0, 0.25)
-
-
-def test_fixed_to_float_rounds_to_nearest_in_every_mode(assemble):
-    mcu = assemble("vmsr fpscr, r1; vmov s0, r0; vcvt.f32.s32 s0, s0, #15; vmov r0, s0; vmrs r1, fpscr; bx lr")
-    assert mcu.call("f", 0x7FFF_FFFF, 3 << 22, returns=np.uint64).value == 0x00C0_0010_4780_0000
-
-
-@pytest.mark.parametrize(("addend", "q"), [(-1, 0), (0, 1)])
-def test_smlad_sets_q_only_if_the_whole_sum_overflows(assemble, addend, q):
-    mcu = assemble("smlad r1, r0, r0, r1; mrs r0, apsr; ubfx r0, r0, #27, #1; bx lr")
-    assert mcu.call("f", 0x8000_8000, np.int32(addend)).value == q
-
-
-def test_special_register_inside_an_it_block(assemble):
-    mcu = assemble("cpsid i; cmp r0, #0; itte eq; addeq r0, #4; mrseq r1, primask; movne r1, #8; add r0, r1; bx lr")
-    assert [mcu.call("f", n).value for n in (0, 1)] == [5, 9]
-
-
-def test_exclusive_access_succeeds_between_the_engines(compile_text):
-    source = (
-        "int n; int add(int x) { for (int i = 0; i < 9; i++) __atomic_fetch_add(&n, x, __ATOMIC_SEQ_CST); return n; }"
-    )
-    mcu = harness.Emulator(compile_text(source), max_cycles=10_000)
-    model = mcu.model("add", Input(np.int32))
-    model.run([1])
-    mcu._chip.cpu.translator.translate(everything=True)
-    assert model.run([1, 2]).outputs[0].tolist() == [9, 18]

@@ -1,3 +1,7 @@
+"""Each kind of fault names its cause and its line, and leaves the emulator fit for the next call."""
+
+import functools
+
 import numpy as np
 import pytest
 from folders import SOURCES
@@ -12,9 +16,20 @@ def line_of(name):
     return next(n for n, line in enumerate(SOURCE.read_text().splitlines(), 1) if f"/* {name} */" in line)
 
 
+@pytest.fixture(scope="module")
+def emulator_for():
+    @functools.cache
+    def emulator(core, compiler):
+        return harness.Emulator(harness.build(SOURCE, core, compiler=compiler), max_cycles=1_000_000)
+
+    return emulator
+
+
 @pytest.fixture(params=["cortex-m0plus", "cortex-m4"])
-def target(request, compiler):
-    return harness.Emulator(harness.build(SOURCE, request.param, compiler=compiler), max_cycles=1_000_000)
+def target(request, compiler, emulator_for):
+    mcu = emulator_for(request.param, compiler)
+    mcu.reset()
+    return mcu
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,5 @@
+"""Profiles, which must add up to the cycles that are reported, and the coverage of plain branches."""
+
 import json
 
 import numpy as np

@@ -1,3 +1,5 @@
+"""RV32 in the emulator: its cycles, CSRs, faults and start-up, and the images that are refused."""
+
 import itertools
 import random
 import struct

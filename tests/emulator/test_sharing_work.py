@@ -129,7 +129,8 @@ def test_dask_sweep_outlives_a_worker(compile_text, tmp_path):
     image.write_bytes(compile_text(SOURCE).read_bytes())
     model = harness.Emulator(image).model("work", Input(np.uint8, 2), 400, Output(np.uint32), status=None)
     image.unlink()  # the workers need no file
-    address, batches = model.run([[0, 0]]).outputs[0][0], []
+    address = model.run([[0, 0]]).outputs[0][0]
+    batches = []
     expected = harness.find_worst_error(model, lambda x: x[:, 1] + np.float64(address), inputs="all")
 
     options = {"n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1", "local_directory": str(tmp_path)}

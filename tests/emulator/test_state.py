@@ -1,3 +1,5 @@
+"""What calls, models, marks and resets each keep of the firmware's state."""
+
 import numpy as np
 import pytest
 from hypothesis import given, settings

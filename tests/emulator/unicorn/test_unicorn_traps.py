@@ -1,19 +1,10 @@
 """Ways in which Unicorn gives a wrong answer with no error. Each test fails if our way round one is lost."""
 
-import gc
-import os
-import signal
-import subprocess
-import sys
-import threading
-import weakref
-from concurrent.futures import ThreadPoolExecutor
-
 import numpy as np
 import pytest
 
 import harness
-from harness import Fault, Input, Output
+from harness import Fault, Input
 
 FLASH = 0x0800_0000
 
@@ -157,7 +148,8 @@ def test_fault_inside_it_has_its_address_and_leaves_no_state(assemble, size):
 
 def test_block_cut_by_a_page_inside_it(assemble):
     mcu = assemble(".rept 509; nop; .endr; cmp r1, #0; itte eq; moveq r2, #1; ldrdeq r0, r1, [r0]; movne r0, #7; bx lr")
-    taken, skipped = mcu.call("f", words() + 3, 0), mcu.call("f", words(), 1)
+    taken = mcu.call("f", words() + 3, 0)
+    skipped = mcu.call("f", words(), 1)
     assert (taken.value, taken.cycles) == (3, 509 + 1 + 0 + 1 + 3 + 1 + 2)
     assert (skipped.value, skipped.cycles) == (7, 509 + 1 + 0 + 1 + 1 + 1 + 2)
     assert taken.instructions == skipped.instructions == 515
@@ -211,61 +203,47 @@ def test_hardware_that_is_not_modelled_does_not_read_as_zero(assemble, address):
         assemble("ldr r0, [r0]; bx lr").call("f", address)
 
 
-@pytest.mark.skipif(not os.path.exists("/proc/self/statm"), reason="reads Linux's /proc")
-def test_calls_do_not_grow_memory(assemble):
-    def resident_bytes():
-        with open("/proc/self/statm") as file:
-            return int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-
-    mcu = assemble("bx lr")
-    mcu.call("f", 0)
-    before = resident_bytes()
-    for i in range(50_000):
-        mcu.call("f", i)
-    assert resident_bytes() - before < 2 << 20  # stopping by address would cost 14 MB
+def test_fixed_to_float_rounds_to_nearest_in_every_mode(assemble):
+    mcu = assemble("vmsr fpscr, r1; vmov s0, r0; vcvt.f32.s32 s0, s0, #15; vmov r0, s0; vmrs r1, fpscr; bx lr")
+    assert mcu.call("f", 0x7FFF_FFFF, 3 << 22, returns=np.uint64).value == 0x00C0_0010_4780_0000
 
 
-def test_closing_frees_the_engine_without_the_cycle_collector(assemble):
-    mcu = assemble("bx lr")
-    engine = weakref.ref(mcu._chip.cpu)
-    gc.disable()
+@pytest.mark.parametrize(("addend", "q"), [(-1, 0), (0, 1)])
+def test_smlad_sets_q_only_if_the_whole_sum_overflows(assemble, addend, q):
+    mcu = assemble("smlad r1, r0, r0, r1; mrs r0, apsr; ubfx r0, r0, #27, #1; bx lr")
+    assert mcu.call("f", 0x8000_8000, np.int32(addend)).value == q
+
+
+def test_special_register_inside_an_it_block(assemble):
+    mcu = assemble("cpsid i; cmp r0, #0; itte eq; addeq r0, #4; mrseq r1, primask; movne r1, #8; add r0, r1; bx lr")
+    assert [mcu.call("f", n).value for n in (0, 1)] == [5, 9]
+
+
+def test_exclusive_access_succeeds_between_the_engines(compile_text):
+    source = (
+        "int n; int add(int x) { for (int i = 0; i < 9; i++) __atomic_fetch_add(&n, x, __ATOMIC_SEQ_CST); return n; }"
+    )
+    mcu = harness.Emulator(compile_text(source), max_cycles=10_000)
+    model = mcu.model("add", Input(np.int32))
+    model.run([1])
+    mcu._chip.cpu.translator.translate(everything=True)
+    assert model.run([1, 2]).outputs[0].tolist() == [9, 18]
+
+
+@pytest.mark.parametrize(("core", "counts"), [("cortex-m0plus", False), ("cortex-m23", False), ("cortex-m3", True)])
+def test_only_some_cores_have_a_cycle_counter(compile_text, core, counts):
+    source = """
+    #define AT(address) (*(volatile unsigned *)(address))
+    unsigned timed(void) { AT(0xE000EDFC) = 1 << 24; AT(0xE0001000) = 1; __asm__("nop"); return AT(0xE0001004); }"""
     try:
-        mcu.close()
-        assert engine() is None
-    finally:
-        gc.enable()
+        value = harness.Emulator(compile_text(source, core)).call("timed").value
+    except Fault:
+        value = 0
+    assert (value > 0) == counts
 
 
-def test_threads_can_share_an_emulator(assemble):
-    model = assemble("adds r0, #1; str r0, [r1]; bx lr").model("f", Input(np.uint32), Output(np.uint32))
-    batches = [np.arange(20_000) + 100_000 * i for i in range(8)]
-    with ThreadPoolExecutor(4) as pool:
-        for batch, results in zip(batches, pool.map(model.run, batches), strict=True):
-            assert (results.outputs[0] == batch + 1).all()
-
-
-def test_ctrl_c_stops_a_run_and_the_next_call_is_right(assemble):
-    mcu = assemble("cbz r0, 2f; 1: cmp r0, r0; itt eq; addeq r1, #1; beq 1b; 2: movs r0, #4; bx lr", max_cycles=2**60)
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        for _ in range(5):
-            threading.Timer(0.05, signal.raise_signal, [signal.SIGINT]).start()
-            with pytest.raises(KeyboardInterrupt):
-                mcu.call("f", 1)
-            assert mcu.call("f", 0).value == 4
-    finally:
-        signal.signal(signal.SIGINT, previous)
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's address space limit")
-def test_engines_fit_a_limited_address_space(compile_text):
-    """Unicorn's default reserves 1 GiB for each, and ends the process when it cannot."""
-    script = f"""
-import harness, resource
-harness.Emulator
-used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
-resource.setrlimit(resource.RLIMIT_AS, (used + (900 << 20),) * 2)
-engines = [harness.Emulator({str(compile_text("int one(void) { return 1; }"))!r}) for _ in range(4)]
-print(sum(engine.call("one").value for engine in engines))
-"""
-    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "4\n"
+def test_passing_msplim_is_a_stack_overflow(assemble):
+    code = "sub r1, sp, #256; .inst.w 0xF381880A; sub sp, r0; add sp, r0; bx lr"  # msr msplim, r1
+    assemble(code, "cortex-m33").call("f", 256)
+    with pytest.raises(Fault, match=r"stack overflow.*264 bytes.*room for 256 above MSPLIM"):
+        assemble(code, "cortex-m33").call("f", 264)

@@ -1,4 +1,4 @@
-"""A line counts as run only where its instructions did run, also inside IT blocks and in translated code."""
+"""A line in an IT block counts as run only where its instructions were not skipped, in either engine."""
 
 import numpy as np
 import pytest
