@@ -21,8 +21,7 @@ from harness.calling.parameters import BUFFER_TYPES, types_of_call
 from harness.calling.plan import Form, InnerPointer, Role, Within
 from harness.calling.values import InOut, Input, Output, Scratch, has_own_place, limits
 from harness.errors import HarnessError
-from harness.firmware.abi import ABIS, Slot, round_up
-from harness.firmware.abi import slot_of as slot_of
+from harness.firmware.abi import ABIS, Slot, round_up, slot_of
 from harness.firmware.image import Function
 from harness.firmware.types import VOID, CType, TypeKind, number
 

@@ -14,8 +14,7 @@ import numpy as np
 
 from harness.calling.values import MAX_BUFFER_BYTES, Array
 from harness.errors import HarnessError
-from harness.firmware.abi import ABIS as ABIS
-from harness.firmware.abi import Locations, Slot, round_up
+from harness.firmware.abi import ABIS, Locations, Slot, round_up
 from harness.firmware.image import Function
 
 # A result starts with these counts. The return value follows at VALUE_OFFSET, and then the outputs.

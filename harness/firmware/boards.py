@@ -1,9 +1,8 @@
 """Board folders, and the names such as `microbit@qemu` by which a test says where its firmware runs."""
 
-import tomllib
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from msgspec import Meta
 
@@ -124,35 +123,6 @@ def core_at(board: str | Platform) -> Core:
         return chip_named(platform.chip or "") or core_named(str(platform.core))
     core = chip_named(folder.chip or "", folder.clock_hz) or core_named(folder.core)
     return replace(core, flash=folder.flash, clock_hz=folder.clock_hz) if folder.flash else core
-
-
-def read_toml(path: Path) -> dict[str, Any]:
-    try:
-        return tomllib.loads(path.read_text("utf-8-sig", errors="replace"))
-    except OSError as error:
-        raise HarnessError(f"cannot read {path}: {error.strerror}") from None
-    except tomllib.TOMLDecodeError as error:
-        raise HarnessError(f"{path} is not valid TOML: {error}") from None
-
-
-def check_table(table: Any, required: dict[str, Any], optional: dict[str, Any], where: str) -> None:
-    """Refuse a missing or unknown key, a value of the wrong type, and a negative number."""
-    types = required | optional
-    if not isinstance(table, dict):
-        raise HarnessError(f"{where} must be a table with {', '.join(required)}")
-    for key in table.keys() - types.keys():
-        raise HarnessError(f"{where} has the unknown key {key!r}; its keys are {', '.join(types)}")
-    for key in required.keys() - table.keys():
-        raise HarnessError(f"{where} lacks the key {key!r}; add it")
-    for key, value in table.items():
-        is_number = isinstance(value, int | float) and not isinstance(value, bool)
-        wrong_type = not isinstance(value, types[key]) or isinstance(value, bool) != (types[key] is bool)
-        if wrong_type or (is_number and (value < 0 or (value == 0 and key not in _MAY_BE_0))):
-            kinds = {str: "text in quotes", list: "a list", dict: "a table", bool: "true or false"}
-            raise HarnessError(f"{where}: {key} must be {kinds.get(types[key], 'a positive number')}, got {value!r}")
-
-
-_MAY_BE_0 = ("serial", "icount_shift", "wait_states", "cache_lines", "data_cache_lines", "refill_cycles")
 
 
 def _is_board(folder: Path) -> bool:
