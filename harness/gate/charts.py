@@ -31,6 +31,7 @@ _STYLE: Any = {
 _BINS = 24  # of a histogram
 _FLOOR_ROWS = 0.3  # where the logarithmic scale of rows starts, so that a single row has a bar
 _FURTHEST_BUDGET = 3  # times the slowest row; a budget beyond that is only named
+_FEW_POINTS = 50  # so few are drawn larger
 _MOST_BARS = 24
 _MOST_LABELLED_BARS = 6
 _MOST_CHANNELS = 8
@@ -48,7 +49,8 @@ def agreement(points: Array) -> str:
     """Plot pairs of the reference's value and the firmware's, over the line on which they are equal."""
     axes = _axes("reference", "firmware")
     axes.axline((points[0, 0], points[0, 0]), slope=1, color=_GREY, linewidth=0.8)
-    axes.plot(points[:, 0], points[:, 1], ".", color=_BLUE, markersize=3, alpha=0.6, rasterized=True)
+    size = 8 if len(points) <= _FEW_POINTS else 3
+    axes.plot(points[:, 0], points[:, 1], ".", color=_BLUE, markersize=size, alpha=0.6, rasterized=True)
     return _url(axes)
 
 
@@ -59,7 +61,7 @@ def errors(rows_by_bin: Counter[int]) -> str:
     ends = [2 ** ((number + side) / BINS_PER_OCTAVE) for number in bins for side in (0, 1)]
     rows_below = np.cumsum([0, *(rows_by_bin[number] for number in bins)])
     edges = np.linspace(0, ends[-1], _BINS + 1)
-    heights = np.diff(np.interp(edges, ends, np.repeat(rows_below, 2)[1:-1]))
+    heights = np.diff(np.interp(edges, ends, np.repeat(rows_below, 2)[1:-1]).round())
     axes = _axes("largest error of a prediction", "predictions")
     powers = np.log10(np.maximum(heights, _FLOOR_ROWS))
     axes.stairs(powers, edges, baseline=np.log10(_FLOOR_ROWS), fill=True, color=_BLUE)

@@ -298,7 +298,7 @@ def _failure_card(key: Key, failure: FailureDetails) -> _FailureCard:
     inputs = []
     for each in failure.inputs:
         kind, url = charts.failing_input(np.reshape(each.values, each.shape), failure.stream)
-        inputs.append(_Chart(f"The failing input {each.name}", f"{each.name} as {kind}", url))
+        inputs.append(_Chart(f"Failing input: {each.name}", f"{each.name} as {kind}", url))
     return _FailureCard(
         key=key,
         headline=failure.headline,
