@@ -22,7 +22,8 @@ _MOST_DRAWN_VALUES = 1 << 18  # of one failing input
 _MOST_POINTS = 1000
 _MOST_OUTLIERS = 200
 _MOST_CLASSES = 32
-_TRACED_INSTRUCTIONS = 500_000  # for the headroom of one check
+_MOST_TRACED_INSTRUCTIONS = 500_000  # for the headroom of a model's first check
+_FEWEST_TRACED_INSTRUCTIONS = 25_000
 _TIGHTEST_LINES = 5
 
 
@@ -69,9 +70,14 @@ class Details(Struct):
 
 
 class Sketch:
-    """Gathers the `Details` of a check batch by batch, in memory that does not grow with the rows."""
+    """Gathers the `Details` of a check batch by batch, in memory that does not grow with the rows.
 
-    def __init__(self, model: Model, check: Check | None, stream: bool) -> None:
+    `number` counts this model's checks, from 1. Tracing for headroom takes longer than a small check does, and the
+    report merges the checks of a model, so each further one is traced less. Its most extreme rows are traced first.
+    """
+
+    def __init__(self, model: Model, check: Check | None, stream: bool, number: int) -> None:
+        self._traced_instructions = max(_MOST_TRACED_INSTRUCTIONS // number, _FEWEST_TRACED_INSTRUCTIONS)
         self._model = model
         self._stream = stream
         self._budget_cycles = check.budget_cycles if check else None
@@ -112,7 +118,8 @@ class Sketch:
             details.failure = self._failure_details(failure)
         elif self._extremes and self._has_rows:
             with contextlib.suppress(HarnessError):  # the report does without the headroom
-                details.headroom = list(self._extremes.headroom(self._stream, _TRACED_INSTRUCTIONS, _TIGHTEST_LINES))
+                tightest = self._extremes.headroom(self._stream, self._traced_instructions, _TIGHTEST_LINES)
+                details.headroom = list(tightest)
         return details
 
     def _add_points(self, firmware: Array, reference: Array, ranks: Array) -> None:

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from harness.errors import CheckFailed
 from harness.firmware.files import read_firmware
-from harness.gate.details import Details, FailureDetails, Title
+from harness.gate.details import Details, FailureDetails, Sketch, Title
 from harness.gate.facts import build_of, image_of
 from harness.gate.history import Histories
 from harness.gate.plain import PlainCalls, PlainReads, PlainUse
@@ -83,6 +83,7 @@ class Recorder:
         self._depth = 0  # above 0 inside a step, a check, or the gate's own runs, where nothing is recorded by itself
         self._sent_builds: set[str] = set()
         self._sent_elves: set[str] = set()
+        self._sketches: Counter[Title] = Counter()  # how many each model has had
         self._parcel = Parcel()
         self._failures: list[tuple[CheckFailed, FailureDetails]] = []
 
@@ -189,7 +190,12 @@ class Recorder:
                 self._keep_elf(model.target)
 
         self._keep_build(model.target)
-        return Watch(key, model, check, stream, self._brief, self._histories, deliver)
+        sketch = None
+        if self._brief.reporting:
+            title = Title.of(model.name, model.target)
+            self._sketches[title] += 1
+            sketch = Sketch(model, check, stream, self._sketches[title])
+        return Watch(key, model, check, stream, self._brief, self._histories, sketch, deliver)
 
     def _plain_use(self, scope: _Scope, target: Target, step: TargetUse) -> PlainUse:
         """Return what gathers the calls of this step's function, or the reads of its target."""

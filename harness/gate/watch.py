@@ -81,6 +81,7 @@ class Watch:
         stream: bool,
         brief: Brief,
         histories: Histories,
+        sketch: Sketch | None,
         deliver: Callable[[CheckEntries, CheckFailed | None], None],
     ) -> None:
         self.seed = brief.seeds.get(key)
@@ -98,7 +99,7 @@ class Watch:
         self._runner = ModelRunner(model, check, stream, names)
         self._tried = Accumulator(stream)
         self._sample = CaseSample(stream, *_SAMPLE_SIZES[self._source])
-        self._sketch = Sketch(model, check, stream) if brief.reporting else None
+        self._sketch = sketch  # None unless there is to be a report
         self._fixed_totals_by_draws: dict[int, Totals] = {}
         self._worst_old_cases: Sequence[Batch] = ()
 
