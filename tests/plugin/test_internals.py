@@ -47,12 +47,12 @@ class TestOverride:
         assert internals.fixtures_of(request.node)["overridden"].scope == "class"
 
 
-def drawing(decorate=lambda test: test, **options):
+def drawing(decorate=lambda test: test, max_examples=20, **options):
     """Return a @given function, and the list of the numbers that it draws."""
     drawn = []
 
     @decorate
-    @settings(max_examples=20, **options)
+    @settings(max_examples=max_examples, **options)
     @given(st.integers())
     def test(number):
         drawn.append(number)
@@ -81,8 +81,8 @@ def test_examples_are_fixed_unless_a_test_has_its_own_seed(monkeypatch):
 
 def test_examples_do_not_follow_the_modules_that_are_imported(tmp_path, monkeypatch):
     internals.fix_examples(monkeypatch)
-    before = examples()
+    before = examples(max_examples=200)  # few draws take a constant
     (tmp_path / "with_constants.py").write_text(f"NUMBERS = {list(range(700_000, 700_500))}")
     monkeypatch.syspath_prepend(tmp_path)
     __import__("with_constants")
-    assert examples() == before
+    assert examples(max_examples=200) == before
