@@ -39,17 +39,50 @@ def attribute(run: TracedRun, clue: Clue) -> tuple[Clue, SourcePlace]:
     place = place_of(run, clue.moment)
     if place.line is None or not place.text:
         return clue, place
-    field = clue.field
     for line in _candidates(run, clue, place.line):
         candidate = place._replace(line=line)
         if _could_be_on(run, clue, line, place.address):
-            return clue, candidate
-        if clue.cause is Cause.WRAP and field.width in (8, 16) and f"int{field.width}_t)" in candidate.text:
-            # A sum of which a cast keeps only a few bits may be worked out with those at the top of a register.
-            value = int(clue.value) >> field.low
-            passing = int(clue.passing) >> field.low
-            return replace(clue, cause=Cause.NARROWING, value=value, passing=passing, view=field), candidate
+            cast = _cast_folded_into(run, clue)
+            return (replace(_as_narrowing(clue), is_sure=False), cast) if cast else (clue, candidate)
+        if _may_be_a_cast(clue) and f"int{clue.field.width}_t)" in candidate.text:
+            return _as_narrowing(clue), candidate
     return replace(clue, is_sure=False), place
+
+
+def _may_be_a_cast(clue: Clue) -> bool:
+    """A sum of which a cast keeps only a few bits may be worked out with those at the top of a register."""
+    return clue.cause is Cause.WRAP and clue.field.width in (8, 16)
+
+
+def _as_narrowing(clue: Clue) -> Clue:
+    """Return the wrap of a whole register as the loss of bits in the field that later code reads."""
+    field = clue.field
+    value = int(clue.value) >> field.low
+    passing = int(clue.passing) >> field.low
+    return replace(clue, cause=Cause.NARROWING, value=value, passing=passing, view=field)
+
+
+def _cast_folded_into(run: TracedRun, clue: Clue) -> SourcePlace | None:
+    """Return the place of a shift and a cast that the compiler has folded into the sum before them, if it has.
+
+    For `(int16_t)(sum >> 11)` it may scale the terms by 32 and shift by 16. The register then wraps where the sum in
+    the source does not. That shows as an instruction which shifts further than any line does.
+    """
+    if not (_may_be_a_cast(clue) and clue.field.top == 32 and clue.reader is not None):
+        return None
+    reader = place_of(run, clue.reader)
+    if reader.line is None:
+        return None
+    lines = [reader.line, *_lines_feeding(reader.line)]
+    shifts = {line: [int(amount) for amount in re.findall(r">>\s*(\d+)", code_of(line))] for line in lines}
+    if any(amount >= clue.field.low for amounts in shifts.values() for amount in amounts):
+        return None
+    cast = replace(clue, view=clue.field._replace(low=0))
+    for line in filter(shifts.get, lines):
+        code = code_of(line)
+        if f"int{cast.view.width}_t)" in code or _narrows_by_assignment(run, cast, code, reader.address):
+            return reader._replace(line=line)
+    return None
 
 
 def _by_types(run: TracedRun, clue: Clue) -> Clue:

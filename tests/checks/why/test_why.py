@@ -48,6 +48,24 @@ def test_an_unsigned_sum_that_is_taken_for_signed_names_both_lines(load):
     assert re.match(r"main\.c:3 .* does not fit 32 signed bits; .* it is taken for signed at main\.c:4", text)
 
 
+@pytest.mark.parametrize(
+    ("shift", "expected"),
+    [(11, r"main\.c:4 .* does not fit 16 signed bits of sum"), (16, r"main\.c:3 .*; 2,147,\S+ does not fit 32")],
+)
+def test_a_cast_that_is_folded_into_its_sum_is_told_from_a_sum_that_wraps(load, shift, expected):
+    """For a shift of 11, Clang multiplies the weights by 32 and shifts by 16, just as it does for the other."""
+    source = f"""
+        int32_t predict(const int16_t *x) {{
+            int32_t products = 30001 * x[0] + 29001 * x[1] + 28001 * x[2];
+            int16_t sum = (products + 1024) >> {shift};
+            return sum;
+        }}"""
+    with load(source, "cortex-m0plus", compiler=None) as mcu:
+        model = mcu.model("predict", Input(np.int16, 3))
+        text = why_it_disagrees(model, lambda x: x @ [30001.0, 29001, 28001] / 2**shift, atol=1, inputs=[[30_000] * 3])
+    assert re.match(expected, text)
+
+
 def test_a_case_that_the_firmware_lacks_has_no_line(load):
     with load("\nint32_t predict(int16_t x) { return x * 2; }") as mcu:
         text = why_it_disagrees(mcu.model("predict", Input(np.int16)), lambda x: np.where(x > 999, 0, x * 2.0))
