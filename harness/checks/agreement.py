@@ -12,12 +12,12 @@ from harness.calling.values import Array, is_finite
 from harness.checks.arguments import comparable, require_whole_number
 from harness.checks.formatting import MessageLines, digits_apart, show
 from harness.checks.layers import blame_layers, judge_layers
-from harness.checks.reference import by_element, changed_decisions, decide, expected_by_layer, expected_in_slices
+from harness.checks.reference import by_element, changed_decisions, decide, expected_by_layer
 from harness.checks.rule import Explanation, Rule, Ruling
 from harness.checks.run import run_check
 from harness.checks.summary import Summary
 from harness.errors import HarnessError
-from harness.networks.references import FileReference, Reference, as_reference
+from harness.networks.references import FileReference, as_reference
 from harness.target.listening import Batch
 from harness.target.model import Model
 from harness.target.results import Results
@@ -69,7 +69,6 @@ def assert_agrees(
         call=f"harness.assert_agrees(model, reference{arguments}",
         model=model,
         function=reference,
-        stream=options.get("stream", False),
         atols=atols if compares_values else None,
         rtol=rtol or 0,
         raw=raw,
@@ -91,8 +90,7 @@ def find_worst_error(model: Model, reference: Any, *, raw: bool = False, **optio
     model = comparable(model)
     reference = _open_reference(model, reference, raw, options)
     call = "harness.find_worst_error(model, reference" + (", raw=True" if raw else "")
-    rule = _Agreement(call, model, reference, options.get("stream", False), [math.inf] * len(model.outputs), raw=raw)
-    return run_check(model, rule, **options)
+    return run_check(model, _Agreement(call, model, reference, [math.inf] * len(model.outputs), raw=raw), **options)
 
 
 def _open_reference(model: Model, reference: Any, raw: bool, options: dict[str, Any]) -> Any:
@@ -126,7 +124,6 @@ class _Agreement(Rule):
     call: str
     model: Model
     function: Callable[..., Any]  # the reference
-    stream: bool
     atols: list[float] | None  # one for each output; None compares only the decision
     rtol: float = 0
     raw: bool = False
@@ -150,10 +147,7 @@ class _Agreement(Rule):
 
     def judge(self, batch: Batch, results: Results, counts: bool) -> Ruling:
         outputs = len(self.model.outputs)
-        if self.stream or isinstance(self.function, Reference):  # which knows its rows by the whole batch
-            expected = expected_by_layer(self.model, self.function, batch)
-        else:
-            expected = expected_in_slices(self.model, self.function, batch)
+        expected = expected_by_layer(self.model, self.function, batch)
         comparison = _Comparison(self, results, expected[-outputs:])
         ruling = comparison.ruling()
         if self.decision:

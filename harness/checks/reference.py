@@ -11,7 +11,6 @@ from harness.target.listening import Batch
 from harness.target.model import Model
 
 _MOST_GOAL_ELEMENTS = 128  # of the outputs, whose extremes a search climbs to
-_SLICE_ROWS = 1 << 14
 
 
 def expected_outputs(model: Model, reference: Callable[..., Any], batch: Batch) -> list[Array]:
@@ -34,20 +33,6 @@ def expected_by_layer(model: Model, reference: Callable[..., Any], batch: Batch)
         )
     parts = returned if len(specs) > 1 else [returned]
     return [_as_output(model, spec, part, len(batch[0])) for spec, part in zip(specs, parts, strict=True)]
-
-
-def expected_in_slices(model: Model, reference: Callable[..., Any], batch: Batch) -> list[Array]:
-    """Return what `expected_by_layer` does for independent rows, but give the reference only a slice at a time.
-
-    NumPy's temporary arrays then stay in the processor's cache, which makes a small reference a third faster.
-    """
-    if len(batch[0]) < 2 * _SLICE_ROWS:
-        return expected_by_layer(model, reference, batch)
-    slices = [
-        expected_by_layer(model, reference, tuple(array[start : start + _SLICE_ROWS] for array in batch))
-        for start in range(0, len(batch[0]), _SLICE_ROWS)
-    ]
-    return [np.concatenate(parts) for parts in zip(*slices, strict=True)]
 
 
 def _as_output(model: Model, spec: Output, values: Any, rows: int) -> Array:

@@ -123,13 +123,6 @@ def test_all_finds_a_needle_and_counts_every_input(target):
     )
 
 
-def test_reference_gets_a_long_stream_whole(target):
-    rows = np.ones(40_000, np.uint8)
-    assert_agrees(
-        target.model("running", Input(np.uint8)), lambda x: np.cumsum(x * 16.0) % 65536, stream=True, inputs=rows
-    )
-
-
 def test_relative_tolerance(same):
     assert_agrees(same, lambda x: x * 1.01, rtol=0.01, inputs=[0, 100, -(10**9)])
     assert failure(assert_agrees, same, lambda x: x * 1.01, atol=1, rtol=0.005).input == 203
