@@ -1,11 +1,9 @@
-"""Find the instruction set of a core or of an ELF file."""
+"""Find the instruction set of a core."""
 
 from harness.isa import avr, riscv, thumb
 from harness.isa.cores import Core, core_named
 from harness.isa.instruction_set import InstructionSet
 from harness.isa.traits import Traits
-
-TRAITS_BY_ELF_MACHINE = {"EM_ARM": thumb.TRAITS, "EM_RISCV": riscv.TRAITS, "EM_AVR": avr.TRAITS}
 
 
 def instruction_set_of(core: Core) -> InstructionSet:

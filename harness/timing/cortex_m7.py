@@ -95,7 +95,7 @@ class CortexM7(Timing):
         # Memory is a word wide in each bank, so only an access that reaches into the next word takes two transfers.
         return (_UNALIGNED, _UNALIGNED, _UNALIGNED) if access.nbytes == 4 else (0, 0, _UNALIGNED)
 
-    def guess(self, before: StraightCode, block: StraightCode, taken: bool) -> predictor.Guess | None:
+    def guess(self, before: StraightCode, block: StraightCode, taken: bool) -> predictor.GuessTerm | None:
         if not before or not before[-1].is_branch:
             return None
         branch = before[-1]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from harness.isa.cores import Core
 from harness.isa.instruction import Access, Instruction
-from harness.timing.predictor import Guess
+from harness.timing.predictor import GuessTerm
 
 StraightCode = Sequence[Instruction]  # instructions that run one after the other; only the last may branch
 
@@ -50,7 +50,9 @@ class Timing(abc.ABC):
     """
 
     version: int  # raise it whenever a count changes, so that no baseline is compared across the change
-    error: float  # the largest that has been seen against a chip, as a share of the chip's cycles, rounded up
+    # The largest error that has been seen against a chip, as a share of the chip's cycles, rounded up. It was measured
+    # at zero wait states, or behind a cache where the core's chips have one.
+    error: float
     queue_bytes = 0  # how far past an instruction the core fetches while it works; 0 if it waits for every fetch
     guesses = False  # whether it has the branch predictor of predictor.py
     minds_where_data_lies = False  # whether `Access.in_flash` changes any cost
@@ -70,7 +72,7 @@ class Timing(abc.ABC):
         """Return the cycles that a halfword or a word adds at 1, 2 and 3 bytes past a multiple of 4."""
         return 0, 0, 0
 
-    def guess(self, before: StraightCode, block: StraightCode, taken: bool) -> Guess | None:
+    def guess(self, before: StraightCode, block: StraightCode, taken: bool) -> GuessTerm | None:
         """Return an edge's term for a predictor that remembers every branch, if it has such a term."""
         return None
 

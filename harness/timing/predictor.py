@@ -18,14 +18,14 @@ _STATES = 1 << _STATE_BITS
 _UNSEEN, _STRONGLY_NOT_TAKEN, _WEAKLY_NOT_TAKEN, _WEAKLY_TAKEN, _STRONGLY_TAKEN = range(5)
 
 
-class Guess(NamedTuple):
+class GuessTerm(NamedTuple):
     """The term of an edge that leaves a predicted branch."""
 
     slot: int  # where the table has the branch's state
     rule: int  # a byte for each state, lowest first: the next state, and above its three bits the cycles
 
 
-def by_direction(branch: Instruction, taken: bool, penalty: int) -> Guess:
+def by_direction(branch: Instruction, taken: bool, penalty: int) -> GuessTerm:
     """Return the term for a branch that goes this way, which costs `penalty` cycles if the other was expected."""
 
     def outcome(state: int) -> tuple[int, int]:
@@ -40,7 +40,7 @@ def by_direction(branch: Instruction, taken: bool, penalty: int) -> Guess:
     return _guess(branch, map(outcome, range(_STATES)))
 
 
-def by_target(branch: Instruction, target: int, penalty: int) -> Guess:
+def by_target(branch: Instruction, target: int, penalty: int) -> GuessTerm:
     """Return the term for a branch to `target`, which costs `penalty` cycles if it went elsewhere the last time.
 
     The state is a digest of the last target, so one change of target in seven goes unnoticed.
@@ -55,6 +55,6 @@ def step(rule: Any, state: Any) -> tuple[Any, Any]:
     return outcome >> _STATE_BITS, outcome & (_STATES - 1)
 
 
-def _guess(branch: Instruction, outcomes: Iterable[tuple[int, int]]) -> Guess:
+def _guess(branch: Instruction, outcomes: Iterable[tuple[int, int]]) -> GuessTerm:
     rule = bytes(cycles << _STATE_BITS | state for cycles, state in outcomes)
-    return Guess(branch.address // 2 % SLOTS, int.from_bytes(rule, "little"))
+    return GuessTerm(branch.address // 2 % SLOTS, int.from_bytes(rule, "little"))

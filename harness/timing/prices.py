@@ -12,7 +12,7 @@ from harness.isa.cores import Core
 from harness.isa.instruction import PC, SP, Access, Block, Instruction
 from harness.timing import pointers, timing_for
 from harness.timing.model import Cost, OperandCost, Prediction
-from harness.timing.predictor import Guess
+from harness.timing.predictor import GuessTerm
 
 # Outside a loop of one block, a pointer's memory is taken into account only if this many cycles depend on it.
 _LEAST_BY_ADDRESS = 3
@@ -60,7 +60,7 @@ class Price:
     charges: list[tuple[int, int]] = field(default_factory=list)  # an instruction's address, and its fixed cycles
     by_address: list[ByAddress] = field(default_factory=list)
     prediction: Prediction | None = None
-    guess: Guess | None = None
+    guess: GuessTerm | None = None
     fetches: list[Fetch] = field(default_factory=list)
 
     @property

@@ -61,7 +61,7 @@ def _predict(frame: Frame, prediction: Prediction) -> list[Value]:
     return [old_branch == branch, old_level == level]
 
 
-def _guess(frame: Frame, guess: predictor.Guess) -> Value:
+def _guess(frame: Frame, guess: predictor.GuessTerm) -> Value:
     """Step the predictor of one branch, and return whether its state is as it was before."""
     code = frame.code
     pointer = (frame.meter_field(Meter.guesses) + guess.slot).as_pointer()
