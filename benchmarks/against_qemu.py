@@ -24,6 +24,8 @@ SPRAYER = HERE.parent / "fixtures" / "sprayer" / "firmware"
 
 
 class Workload(NamedTuple):
+    """One image to time, with the number of predictions that it is given."""
+
     name: str
     source: Path
     core: str

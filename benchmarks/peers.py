@@ -13,6 +13,8 @@ HERE = Path(__file__).parent
 
 
 class Machine(NamedTuple):
+    """A QEMU machine, and how to link an image for it."""
+
     command: list[str]
     linker_script: Path
     ram_origin: int

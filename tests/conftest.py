@@ -1,3 +1,5 @@
+"""Fixtures that all tests share: compilers, and folders that keep a run apart from the user's own."""
+
 import ctypes.util
 import hashlib
 import shutil
@@ -29,11 +31,6 @@ def require():
         return target
 
     return check
-
-
-@pytest.fixture
-def private_locks(tmp_path, monkeypatch):
-    monkeypatch.setenv("MCU_HARNESS_LOCKS", str(tmp_path))
 
 
 @pytest.fixture(params=["clang", "gcc"])
@@ -74,8 +71,9 @@ def assemble(compile_text):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def private_build_cache(tmp_path_factory):
-    """Sources in temporary folders would fill the user's cache with images that nothing asks for again."""
+def private_folders(tmp_path_factory):
+    """Temporary sources and ports would leave images in the user's cache, and lock files in /tmp."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("MCU_HARNESS_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("MCU_HARNESS_LOCKS", str(tmp_path_factory.mktemp("locks")))
         yield

@@ -92,7 +92,7 @@ class Board(Target):
         nominal_hz = clock_hz or _NOMINAL_HZ
         costs = Costs(1 / nominal_hz, opened.seconds_for(1), LATENCY_SECONDS)
         super().__init__(image, str(platform), opened.cycle_source, _capabilities(frames), costs)
-        self.core = platform.core or image.architecture.family()
+        self.core = platform.core or image.architecture.cpu()
         self.modelled = opened.modelled
         self.counted_at_hz = clock_hz
         self.session = frames.session

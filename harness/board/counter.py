@@ -157,8 +157,8 @@ class Counter:
         image = self._session.image
         if image.traits.has_fixed_timing or self._session.port.ticks_per_instruction:
             return 0.99, 1.01
-        family = image.architecture.family()
-        may_issue_two = image.traits.may_issue_two if family is None else core_named(family).issues_two
+        cpu = image.architecture.cpu()
+        may_issue_two = image.traits.may_issue_two if cpu is None else core_named(cpu).issues_two
         # The loop alone cannot tell a core that runs two instructions in a cycle from a timer at half the clock.
         least = LEAST_RATE_OF_DUAL_ISSUE if may_issue_two and is_confirmed else _LEAST_RATE
         if self._folder is None:  # slow flash stretches the loop, and only a board's folder tells how slow it is
@@ -184,7 +184,7 @@ class Counter:
         image = self._session.image
         if self._session.port.ticks_per_instruction:
             return 2
-        if image.architecture.family() == "cortex-m0":  # whose return takes a cycle more than that of the M0+
+        if image.architecture.cpu() == "cortex-m0":  # whose return takes a cycle more than that of the M0+
             return 4
         return image.traits.empty_function_cycles
 

@@ -23,8 +23,8 @@ _KEY = 0xC5AC_CE55
 
 def may_have_dwt(image: Image) -> bool:
     """Whether the image is for a Cortex-M that can have the counter. Cortex-M0, M0+ and M23 cannot."""
-    family = image.architecture.family()
-    return image.traits.has_vector_table and (family is None or not core_named(family).is_baseline)
+    cpu = image.architecture.cpu()
+    return image.traits.has_vector_table and (cpu is None or not core_named(cpu).is_baseline)
 
 
 @contextlib.contextmanager

@@ -77,7 +77,7 @@ class Workspace:
         preserved = [*traits.preserved, *(traits.preserved_floats if agent.has_fpu else ())]
         self._register_names = [*traits.arguments, *preserved, *(traits.float_arguments if agent.has_fpu else ())]
         self._register_bytes = traits.register_bytes
-        self._stacked_bytes = traits.interrupt_frame_bytes
+        self._stacked_bytes = traits.stacked_argument_bytes
         # Where, within one set of registers, lie those that a function must preserve.
         self.preserved = Span(len(traits.arguments) * self._register_bytes, len(preserved) * self._register_bytes)
 

@@ -12,6 +12,7 @@ from harness.firmware.dwarf import WORD, Signature
 from harness.firmware.image import Function
 from harness.firmware.types import VOID, CType, TypeKind, number
 from harness.isa.traits import Traits
+from harness.text import counted
 
 # The Python values for which a pointer parameter gets a buffer.
 BUFFER_TYPES = (np.ndarray, list, tuple, bytes, bytearray, dict, Pointer, Input, Output, Scratch)
@@ -58,7 +59,7 @@ def _check_arguments(signature: Signature, function: str, in_order: int, named: 
     remaining = names[in_order:]
     if in_order <= len(names) and set(named) == set(remaining):
         return
-    message = f"{signature.spell(function)} takes {len(names)} argument(s), got {in_order + len(named)}"
+    message = f"{signature.spell(function)} takes {counted(len(names), 'argument')}, got {in_order + len(named)}"
     mistakes = [f"{name!r} is unknown or given twice" for name in named if name not in remaining]
     mistakes += [f"{name!r} is missing" for name in remaining if name not in named]
     if mistakes:

@@ -196,7 +196,7 @@ class EdgeRecord(NativeRecord):
     outcomes: int  # with the next two, its prediction; `branch` is 0 if it has none
     branch: int
     taken: int
-    guess_slot: int  # its predictor.Guess; the rule is 0 if it has none
+    guess_slot: int  # its predictor.GuessTerm; the rule is 0 if it has none
     guess_rule: int
     fetches: int  # its table from `fetch_memo.edge_table`
 

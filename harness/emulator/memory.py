@@ -15,6 +15,7 @@ from harness.emulator.pages import PAGE, PAGE_BITS, PAGES, PageKind
 from harness.errors import HarnessError
 from harness.firmware.image import Image
 from harness.native import address_of
+from harness.text import counted
 
 _BUFFER_GAP = 64 << 10  # unmapped, so that a wild index lands in no other buffer
 _FIRST_BUFFER = 1 << 20  # within the harness's addresses
@@ -139,7 +140,9 @@ class Memory:
     def read_checked(self, address: int, size: int) -> bytes:
         """Return exactly `size` bytes from an address that the user has given, or raise a HarnessError."""
         if not self.holds(address, size):
-            raise HarnessError(f"cannot read {size:,} byte(s) at {address:#010x}, which is neither flash nor RAM")
+            raise HarnessError(
+                f"cannot read {counted(size, 'byte')} at {address:#010x}, which is neither flash nor RAM"
+            )
         return self.read(address, size)
 
     def write(self, address: int, data: bytes) -> None:
@@ -148,7 +151,9 @@ class Memory:
 
     def write_checked(self, address: int, data: bytes) -> None:
         if not self.holds(address, len(data), writable=True):
-            raise HarnessError(f"cannot write {len(data):,} byte(s) at {address:#010x}, as not all of that is RAM")
+            raise HarnessError(
+                f"cannot write {counted(len(data), 'byte')} at {address:#010x}, as not all of that is RAM"
+            )
         self.write(address, data)
 
     def note_write(self, address: int, size: int) -> None:

@@ -14,7 +14,7 @@ from harness.emulator.machine import Held, Hung, Step, Stop, Stopped
 from harness.emulator.system.chip import State
 from harness.firmware.image import Image
 from harness.gdb.packets import PointKind, Refused, StopPoint
-from harness.gdb.server import Edge, Halt, RegisterDescription, Signal
+from harness.gdb.server import Halt, RecordingEnd, RegisterDescription, Signal
 from harness.native import address_of
 from harness.text import as_text
 
@@ -127,7 +127,7 @@ class Replay(CoreView):
     def resume(self, steps: bool, backwards: bool, is_interrupted: Callable[[], bool]) -> Halt:
         if backwards and not self._repeats:
             text = "This run cannot go backwards, as a Python stub or register might answer differently next time.\n"
-            return Halt(edge=Edge.BEGIN, text=text)
+            return Halt(recording_end=RecordingEnd.BEGIN, text=text)
         if not backwards:
             halt = self._run_on(steps, is_interrupted)
         elif steps:
@@ -140,7 +140,7 @@ class Replay(CoreView):
 
     def _run_on(self, steps: bool, is_interrupted: Callable[[], bool]) -> Halt:
         if self._ending:
-            return Halt(edge=Edge.END)
+            return Halt(recording_end=RecordingEnd.END)
         while True:
             until = self._clock + (1 if steps else _SLICE)
             point = self._advance(until, self._points)
@@ -160,13 +160,13 @@ class Replay(CoreView):
                 self._go_to(self._clock - 1)
             return ending
         is_awaited = steps or any(point.address == self.pc for point in self._points)  # as by `finish`
-        return ending._replace(edge=None if is_awaited else Edge.END)
+        return ending._replace(recording_end=None if is_awaited else RecordingEnd.END)
 
     def _step_back(self) -> Halt:
         """Go back one instruction, unless that would undo an access that is watched."""
         now = self._clock
         if now == 0:
-            return Halt(edge=Edge.BEGIN)
+            return Halt(recording_end=RecordingEnd.BEGIN)
         self._go_to(now - 1)
         watched = self._advance(now - 1, [point for point in self._points if point.watches_data])
         if watched:
@@ -180,7 +180,7 @@ class Replay(CoreView):
             point = self._go_to(self._clock - 1, self._points)
         if point is None:
             self._go_to(0)
-            return Halt(edge=Edge.BEGIN)
+            return Halt(recording_end=RecordingEnd.BEGIN)
         hit = self._hold.hit_clock - self._first_clock
         self._go_to(hit + 1 if point.watches_data else hit)  # going backwards, "just short of it" is after the access
         return Halt(watched=point if point.watches_data else None)

@@ -42,7 +42,7 @@ class Architecture(ABC):
         """Raise if no core of the emulator can run the image."""
         self.core()
 
-    def family(self) -> str | None:
+    def cpu(self) -> str | None:
         """Return the name of `core()` without its options, or None if the emulator cannot run it. A board may."""
         try:
             return self.core().cpu

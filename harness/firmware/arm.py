@@ -74,7 +74,7 @@ class ArmArchitecture(Architecture):
 
     def suits(self, core: Core) -> bool:
         """Images for Cortex-M0 and M0+ can often not be told apart."""
-        return core.cpu.removesuffix("plus") == str(self.family()).removesuffix("plus")
+        return core.cpu.removesuffix("plus") == str(self.cpu()).removesuffix("plus")
 
     def vector_table(self, contents: Contents) -> int | None:
         code_pointers = {self.traits.pointer_to(symbol.address) for symbol in contents.symbols if symbol.is_code}

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness.errors import HarnessError
+from harness.text import counted
 
 Segment = tuple[int, bytes]  # a load address and what lies there
 
@@ -30,8 +31,9 @@ def further_bytes(
             at = int(wrong[0])
             has = "nothing" if seen[at] == _MISSING else f"{seen[at]:#04x}"
             raise HarnessError(
-                f"{path} was not made from {elf}: {wrong.size:,} byte(s) differ, the first at {address + at:#010x} "
-                f"({name_at(address + at)}), where it has {has} for {data[at]:#04x}; pass the ELF of the same build"
+                f"{path} was not made from {elf}: they differ in {counted(wrong.size, 'byte')}, the first at "
+                f"{address + at:#010x} ({name_at(address + at)}), where it has {has} for {data[at]:#04x}; "
+                "pass the ELF of the same build"
             )
     for address, data in stored:
         release.exclude(address, address + len(data))

@@ -49,7 +49,7 @@ class RiscvArchitecture(Architecture):
         """Return the smallest core that has all the image's extensions. No image names the maker of its core."""
         if lacking := [name.capitalize() for name in self._extensions if name not in _LETTERS]:
             raise HarnessError(
-                f"{self._path} is built with the RISC-V extension(s) {', '.join(lacking)}, which the emulator cannot "
+                f"{self._path} is built with RISC-V's {', '.join(lacking)}, which the emulator cannot "
                 f"run; build it and its libraries with {_ADVISED_FLAGS}, or use a board"
             )
         needed = {_LETTERS[name] for name in self._extensions}

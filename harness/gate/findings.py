@@ -54,8 +54,3 @@ def as_figure(value: float) -> str:
 def as_change(before: float, after: float) -> str:
     """Return the growth from one figure to another, in per cent."""
     return f"{after / before - 1:+.2%}" if before else "from 0"
-
-
-def counted(number: int, noun: str) -> str:
-    """Return a number with its noun, as in "1 check" and "2 checks"."""
-    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"

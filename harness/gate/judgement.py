@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 from harness.gate.comparing import Comparison
 from harness.gate.facts import unit_of
-from harness.gate.findings import Finding, Severity, counted
+from harness.gate.findings import Finding, Severity
 from harness.gate.metrics import METRICS, Depends
 from harness.gate.record import Build, Digest, Entry, Key, Record, RowSet, is_same_image
+from harness.text import counted
 
 _MOST_FUNCTIONS = 8  # listed for each unit
 

@@ -7,11 +7,12 @@ from typing import NamedTuple
 from harness.errors import HarnessError
 from harness.files import lock_for, write_whole
 from harness.gate import ratchet, storage, summary
-from harness.gate.findings import Finding, Severity, counted
+from harness.gate.findings import Finding, Severity
 from harness.gate.judgement import Headline, Judgement, judge
 from harness.gate.record import VERSION, Entry, Key, Record, is_same_image
 from harness.gate.recorder import Parcel
 from harness.gate.watch import Brief
+from harness.text import counted
 
 
 class GateFiles(NamedTuple):

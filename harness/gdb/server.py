@@ -29,7 +29,7 @@ class Signal(enum.IntEnum):
     FAULT = 11
 
 
-class Edge(enum.Enum):
+class RecordingEnd(enum.Enum):
     """The beginning or the end of a recorded run, beyond which GDB cannot step."""
 
     BEGIN = "begin"
@@ -41,7 +41,7 @@ class Halt(NamedTuple):
 
     signal: Signal = Signal.TRAP
     watched: StopPoint | None = None  # the watchpoint that was hit
-    edge: Edge | None = None  # the end of the recording that was reached
+    recording_end: RecordingEnd | None = None  # the end of the recording that was reached
     text: str = ""  # for GDB to print
 
 
@@ -207,8 +207,8 @@ class _Server:
 
 def _stop_reply(halt: Halt) -> str:
     watched = f"{_WATCH_NAMES[halt.watched.kind]}:{halt.watched.address:x};" if halt.watched else ""
-    edge = f"replaylog:{halt.edge.value};" if halt.edge else ""
-    return f"T{halt.signal:02x}{watched}{edge}thread:1;"
+    end = f"replaylog:{halt.recording_end.value};" if halt.recording_end else ""
+    return f"T{halt.signal:02x}{watched}{end}thread:1;"
 
 
 def _description(debuggee: Debuggee) -> str:

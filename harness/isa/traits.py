@@ -14,7 +14,7 @@ class Traits:
     preserved: tuple[str, ...]  # those that a function must preserve, in the agent's order; "mask" is `interrupt_mask`
     first_argument: str  # the register in which a 32-bit argument starts
     first_result: str  # the register in which a returned pointer starts
-    interrupt_frame_bytes: int  # what an interrupt may push below the stack pointer
+    stacked_argument_bytes: int  # the most bytes of arguments that the agent can put on the stack
     preserved_floats: tuple[str, ...] = ()  # this and the next apply if the core has an FPU
     float_arguments: tuple[str, ...] = ()
     word_bytes: int = 4  # the size of a pointer

@@ -9,14 +9,6 @@ import harness
 from harness.firmware.boards import TARGETS
 
 
-@pytest.fixture(scope="module", autouse=True)
-def locks_in_a_temporary_folder(tmp_path_factory):
-    """Each port that a test opens has a new number, and would leave another lock file in /tmp."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("MCU_HARNESS_LOCKS", str(tmp_path_factory.mktemp("locks")))
-        yield
-
-
 @pytest.fixture(scope="session")
 def stand_in(require):
     """Open an image on a target such as microbit@qemu."""

@@ -107,7 +107,7 @@ def test_other_byte_order_and_huge_integers(m4):
         ("mack", (), "did you mean 'mac'"),
         ("zzz", (), "has no function 'zzz'"),
         ("answer", (), "is data"),
-        ("mac", (1,), r"mac\(int32_t a, int64_t b\) takes 2 argument\(s\), got 1"),
+        ("mac", (1,), r"mac\(int32_t a, int64_t b\) takes 2 arguments, got 1"),
         ("negate", (128,), "outside int8's -128..127"),
         ("negate", (1.5,), "whole numbers"),
         ("negate", (float("nan"),), "nan"),

@@ -19,7 +19,7 @@ from harness import Input, Output
 from harness.emulator import replay
 from harness.gdb.client import Client
 from harness.gdb.packets import Channel, Disconnected, PointKind, Refused, StopPoint
-from harness.gdb.server import Edge, Signal, listen, serve
+from harness.gdb.server import RecordingEnd, Signal, listen, serve
 
 SOURCE = SOURCES / "stepping.c"
 
@@ -177,7 +177,7 @@ def test_every_step_back_undoes_a_step_and_counts_are_those_of_a_plain_run(held,
             return [debuggee.read_register(register) for register in debuggee.registers], debuggee.monitor("cycles")
 
         states = [state()]
-        while debuggee.resume(True, False, never).edge is None:
+        while debuggee.resume(True, False, never).recording_end is None:
             states.append(state())
         assert any(step.it_state for block in debuggee.cpu.code.blocks.values() for step in block.steps or ())
         assert len(states) == calls[0].instructions + 1
@@ -185,7 +185,7 @@ def test_every_step_back_undoes_a_step_and_counts_are_those_of_a_plain_run(held,
         while states:
             assert state() == states.pop()
             halt = debuggee.resume(True, True, never)
-        assert halt.edge is Edge.BEGIN
+        assert halt.recording_end is RecordingEnd.BEGIN
 
 
 def test_stream_is_held_at_its_last_row_with_the_others_behind_it(held):

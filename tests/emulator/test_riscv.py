@@ -268,7 +268,7 @@ def test_executor(mcu):
 
 @pytest.mark.parametrize(
     ("features", "message"),
-    [("+zbc+zicond", r"extension\(s\) Zicond, Zbc.*-march=rv32imac|Zbc, Zicond"), ("+f", "F,|ilp32f")],
+    [("+zbc+zicond", r"RISC-V's Zicond, Zbc.*-march=rv32imac|Zbc, Zicond"), ("+f", "F,|ilp32f")],
 )
 def test_extension_is_refused_at_load(compile_text, features, message):
     text = f'.attribute arch, "rv32imac{features.replace("+", "_")}"\n.global f\nf: ret\n'

@@ -38,8 +38,6 @@ def test_examples(started, x):
     assert steps(started, x, x) == [10 + x, 20 + x]
 """
 
-pytestmark = pytest.mark.usefixtures("private_locks")
-
 
 @pytest.fixture(scope="module")
 def elf(compile_text):

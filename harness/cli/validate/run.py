@@ -18,7 +18,6 @@ from harness.cli.validate.plan import PlannedCheck, Validation, make_plan, synth
 from harness.connections import Connections
 from harness.errors import CheckFailed, Fault, HarnessError
 from harness.firmware.boards import Platform, platform_named
-from harness.gate.findings import counted
 from harness.gate.judgement import Headline
 from harness.gate.recorder import Parcel, Recorder
 from harness.gate.watch import Brief
@@ -29,7 +28,7 @@ from harness.target import listening
 from harness.target.capability import Capability
 from harness.target.listening import Batch
 from harness.target.target import Target
-from harness.text import as_text
+from harness.text import as_text, counted
 
 _SEEDS = 10**9  # few enough digits to type
 _MOST_TABLE_ROWS = 32  # of the data, on which the layers are measured

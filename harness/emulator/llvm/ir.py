@@ -304,9 +304,9 @@ class Value:
     def choose(self, if_true: Any, if_false: Any) -> "Value":
         """Return `if_true` where this truth value holds, and else `if_false`. At least one of them must be a Value."""
         if isinstance(if_true, Value):
-            if_true, if_false = if_true._pair(if_false)
+            if_true, if_false = Value._pair(if_true, if_false)
         else:
-            if_false, if_true = if_false._pair(if_true)
+            if_false, if_true = Value._pair(if_false, if_true)
         return self.code.emit(if_true.kind, f"select {self}, {if_true}, {if_false}")
 
     def convert(self, operation: str, kind: str) -> "Value":

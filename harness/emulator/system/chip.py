@@ -30,7 +30,7 @@ class System:
         this = weakref.proxy(self)  # a cycle would keep a closed emulator's memory until the next collection
 
         def device(address: int, size: int, value: int | None) -> int:
-            return RunLoop.on_device(this._loop, address, size, value)
+            return RunLoop.on_device(this._loop, address, size, value)  # noqa: SLF001 - `this` is self
 
         self.cpu = cpu = Cpu(blueprint, device)
         is_pico = bool(cpu.memory.layout.pico)

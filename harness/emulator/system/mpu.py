@@ -76,7 +76,7 @@ class Mpu:
             if value & _VALID:
                 mpu = replace(self, number=value % _MOST_REGIONS)
             value &= -_GRAIN
-        index = mpu._index(address)
+        index = Mpu._index(mpu, address)
         return replace(mpu, words=(*mpu.words[:index], value, *mpu.words[index + 1 :]))
 
     def forbids(self, address: int) -> int:

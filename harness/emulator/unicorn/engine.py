@@ -34,7 +34,7 @@ class UnicornEngine:
 
     def __init__(self, core: Core, machine: Machine, arena: Array, device: PeripheralAccess, has_divider: bool) -> None:
         self.uc = uc = _new_unicorn(core)
-        self._handle = uc._uch  # the binding's own methods take only Python functions as callbacks
+        self._handle = uc._uch  # noqa: SLF001 - the binding takes only Python functions as callbacks
         uc.ctl_set_tlb_mode(unicorn.UC_TLB_VIRTUAL)
         uc.ctl_exits_enabled(True)  # with none set: a stop address leaks memory at every start
         uc.mem_map_ptr(0, len(arena), unicorn.UC_PROT_ALL, address_of(arena))
