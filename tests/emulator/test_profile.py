@@ -1,5 +1,6 @@
 """Profiles, which must add up to the cycles that are reported, and the coverage of plain branches."""
 
+import functools
 import json
 
 import numpy as np
@@ -27,9 +28,17 @@ unsigned predict(unsigned char n) {
 """
 
 
+@pytest.fixture(scope="module")
+def emulator_for(compile_text):
+    """Each is opened once, as reading the line tables of Clang's run-time library takes most of a second."""
+    return functools.cache(lambda core, compiler: harness.Emulator(compile_text(SOURCE, core, compiler=compiler)))
+
+
 @pytest.fixture(params=["cortex-m0plus", "cortex-m4"])
-def target(request, compile_text, compiler):
-    return harness.Emulator(compile_text(SOURCE, request.param, compiler=compiler))
+def target(request, compiler, emulator_for):
+    mcu = emulator_for(request.param, compiler)
+    mcu.reset()
+    return mcu
 
 
 def test_sums_exactly_to_the_cycles(target):
@@ -60,7 +69,8 @@ def test_speedscope_file(target, tmp_path):
         target.call("predict", 5)
     profile.save(tmp_path / "p.json")
     document = json.loads((tmp_path / "p.json").read_text())
-    [sampled], names = document["profiles"], [frame["name"] for frame in document["shared"]["frames"]]
+    [sampled] = document["profiles"]
+    names = [frame["name"] for frame in document["shared"]["frames"]]
     assert sum(sampled["weights"]) == sampled["endValue"] == profile.cycles
     assert ["predict", "layer", "divide", "main.c:5"] in [[names[i] for i in stack] for stack in sampled["samples"]]
 
@@ -82,6 +92,7 @@ def test_failed_budget_shows_its_top_functions(compile_text, stream):
 
 
 def test_coverage_shows_what_no_input_reached(target, tmp_path):
+    target = harness.Emulator(target.image.path)  # coverage counts from the opening
     model = target.model("predict", Input(np.uint8))
     model.run([1, 2, 3])
     target.forget_branches()
