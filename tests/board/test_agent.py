@@ -12,6 +12,8 @@ from folders import SOURCES
 
 from harness.firmware.boards import TARGETS
 
+pytestmark = pytest.mark.quick
+
 AGENT = TARGETS / "agent" / "mcu_agent.c"
 STRICT = ["-std=c99", "-pedantic", "-Wall", "-Wextra", "-Werror", f"-I{AGENT.parent}"]
 

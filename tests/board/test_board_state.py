@@ -9,6 +9,8 @@ from harness import CheckFailed, HarnessError, Input
 from harness.board.spans import Span, merged, without
 from harness.board.state import BoardRam, Changes, Experiment, RamPart
 
+pytestmark = pytest.mark.quick
+
 SOURCE = SOURCES / "on_a_board.c"
 HEAP = """
 #include <stdint.h>

@@ -26,12 +26,14 @@ def run(pytester, require, examples):
     return run_pytest
 
 
-def test_sprayer(run):
-    targets = ["microbit@virtual", "microbit@qemu", "atmega128@simavr"]
-    result = run("sprayer", "not (float_tanh or float_rational or dim or beside_the_paper)", *targets)
-    result.assert_outcomes(passed=19, skipped=5)  # one test needs the emulator, and two need cycles, which QEMU lacks
-    for target in targets:
-        result.stdout.fnmatch_lines([f"On {target}, cycles are*"])
+# One test needs the emulator, and five need cycles, which QEMU lacks.
+@pytest.mark.parametrize(
+    ("target", "skipped"), [("microbit@virtual", 1), ("microbit@qemu", 6), ("stm32f4@qemu", 6), ("atmega128@simavr", 1)]
+)
+def test_sprayer(run, target, skipped):
+    result = run("sprayer", "", target)
+    result.assert_outcomes(passed=14 - skipped, skipped=skipped)
+    result.stdout.fnmatch_lines([f"On {target}, cycles are*"])
     result.stdout.no_fnmatch_line("*measured on a board*")
 
 

@@ -104,7 +104,7 @@ def test_only_a_64_bit_number_aligns_the_stack_of_riscv(compile_text):
 
 def check_generated(compile_text, compiler, core):
     writer = Writer(core, 5)
-    cases = [writer.function(f"f{number}", 12) for number in range(60)]
+    cases = [writer.function(f"f{number}", 12) for number in range(120)]
     mcu = harness.Emulator(compile_text("\n".join(writer.lines), core, compiler=compiler))
     for case in cases:
         check(mcu, *case)

@@ -9,6 +9,8 @@ import harness
 from harness import HarnessError, Input, Output
 from harness.calling.binding import Calls
 
+pytestmark = pytest.mark.quick
+
 SOURCE = """
 #include <stdbool.h>
 #include <stdint.h>

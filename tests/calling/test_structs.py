@@ -7,6 +7,8 @@ from folders import SOURCES
 import harness
 from harness import Fault, HarnessError, Input, Output, Scratch
 
+pytestmark = pytest.mark.quick
+
 SOURCE = SOURCES / "structs.c"
 LAYER = {"mode": "FIRST", "clamp": {"min": -50, "max": 50}, "weights": [2, 30], "bias": [1, -1]}
 

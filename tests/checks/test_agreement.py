@@ -7,6 +7,8 @@ from hypothesis import strategies as st
 import harness
 from harness import CheckFailed, HarnessError, Input, Output, assert_agrees
 
+pytestmark = pytest.mark.quick
+
 SOURCE = """
 #include <stdint.h>
 int32_t same(int32_t x) { return x; }

@@ -11,6 +11,8 @@ from harness import CheckFailed, Fault, HarnessError, Input, assert_budget
 from harness.checks import run
 from harness.checks.context import context
 
+pytestmark = pytest.mark.quick
+
 SOURCE = """
 #include <stdint.h>
 void slow(uint8_t n) { for (volatile int i = 0; i < n; i++) {} }

@@ -12,6 +12,8 @@ from harness import Input
 from harness.checks.candidates import Candidates
 from harness.checks.inputs import enumerate_inputs
 
+pytestmark = pytest.mark.quick
+
 
 def test_enumeration_has_each_input_once():
     specs = [Input(np.int8, 2, min_value=-2, max_value=1), Input(np.int64, min_value=-(2**63), max_value=2 - 2**63)]

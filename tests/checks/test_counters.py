@@ -6,6 +6,8 @@ import pytest
 import harness
 from harness import CheckFailed, Fault, Input, Output, assert_agrees, assert_budget
 
+pytestmark = pytest.mark.quick
+
 SOURCE = """
 #include <stdint.h>
 #define KEEP __asm__ volatile("" ::: "memory")

@@ -7,6 +7,8 @@ import pytest
 from harness import HarnessError
 from harness.checks.saved import SavedFailures
 
+pytestmark = pytest.mark.quick
+
 FORMAT_1 = """\
 {"version": 1, "failures": [
   {"test": "test_a", "check": "agreement of f", "reason": "f gives NaN", "inputs": [[NaN, -Infinity, 1e-45]]},

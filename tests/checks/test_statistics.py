@@ -6,6 +6,8 @@ import pytest
 import harness
 from harness import CheckFailed, HarnessError, Input, Output, assert_agrees, assert_statistics
 
+pytestmark = pytest.mark.quick
+
 SOURCE = """
 void net(const signed char *x, signed char *hidden, signed char *scores) {
     for (int i = 0; i < 3; i++) hidden[i] = x[i], scores[i] = x[i] & ~3;

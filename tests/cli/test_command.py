@@ -7,6 +7,8 @@ import pytest
 
 from harness.cli.main import main
 
+pytestmark = pytest.mark.quick
+
 SOURCE = """
 #include <stdint.h>
 void predict(const int8_t *in, int32_t *out) { *out = *in; }

@@ -6,6 +6,8 @@ import pytest
 import harness
 from harness import Input
 
+pytestmark = pytest.mark.quick
+
 # As GCC does, it gives the line of a conditional statement to the IT before it.
 LISTING = """
 .syntax unified

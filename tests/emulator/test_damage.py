@@ -6,6 +6,8 @@ import pytest
 import harness
 from harness import Fault, Input, Output
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.mark.parametrize(
     ("code", "named"),

@@ -9,6 +9,8 @@ from folders import SOURCES
 import harness
 from harness import Fault, Input, Output
 
+pytestmark = pytest.mark.quick
+
 SOURCE = SOURCES / "faults.c"
 
 

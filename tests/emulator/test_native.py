@@ -7,6 +7,8 @@ import pytest
 
 from harness.native import Hook, object_files
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.fixture
 def kept(tmp_path, monkeypatch):

@@ -8,6 +8,8 @@ import pytest
 
 import harness
 
+pytestmark = pytest.mark.quick
+
 CONSTRUCTORS = """
 int gain;
 __attribute__((constructor)) void set_gain(void) { gain = *(volatile int *)&gain + 3; }

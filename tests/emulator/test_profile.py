@@ -9,6 +9,8 @@ import pytest
 import harness
 from harness import Input
 
+pytestmark = pytest.mark.quick
+
 SOURCE = """
 #define APART __attribute__((noinline))
 volatile unsigned sink;

@@ -8,6 +8,8 @@ import pytest
 import harness
 from harness import Fault, Input
 
+pytestmark = pytest.mark.quick
+
 ARCH = '.attribute arch, "rv32imac_zicsr_zba_zbb_zbs_zbkb_zcb_zcmp"\n'
 FLAGS = ["-mcpu=generic_rv32+m+a+c+zicsr+zifencei+zba+zbb+zbs+zbkb+zcb+zcmp"]
 WORDS = [0, 1, 31, 33, 0x80, 0x7FFF_FFFF, 0x8000_0000, 0xFFFF_FFFF, 0x1234_8678, 0x00F0_0100]

@@ -8,6 +8,8 @@ from hypothesis import strategies as st
 import harness
 from harness import Input, Output
 
+pytestmark = pytest.mark.quick
+
 SOURCE = """
 #include <stdint.h>
 static int total = 100;

@@ -6,6 +6,8 @@ import pytest
 import harness
 from harness import Fault, HarnessError, Input
 
+pytestmark = pytest.mark.quick
+
 SCRIPT = """
 MEMORY { FLASH (rx) : ORIGIN = 0x08000000, LENGTH = 64K  RAM (rwx) : ORIGIN = 0x20000000, LENGTH = 20K }
 top = 0x20005000;

@@ -45,7 +45,7 @@ def test_network_matches_scikit_learn(generated, digits):
     given = Input(np.float32, 64, min_value=0, max_value=1)
     model = mcu.model("eml_net_predict_proba", "&net", given, 64, Output(np.float32, 10), 10)
     harness.assert_agrees(model, mlp.predict_proba, atol=1e-5, inputs=pixels[1200:])
-    harness.assert_agrees(model, mlp.predict_proba, atol=1e-5, examples=500)
+    harness.assert_agrees(model, mlp.predict_proba, atol=1e-5, examples=2000)
 
 
 def test_default_forest_is_caught_differing(generated, digits):
@@ -71,6 +71,6 @@ def test_generated_build_of_the_sprayer(generated):
     }"""
     mcu = generated(source, "cortex-m0plus")
     model = mcu.model("predict", Input(np.uint8, 3), Output(np.float32, 2))
-    harness.assert_agrees(model, reference("tanh"), atol=1e-4, examples=500)
+    harness.assert_agrees(model, reference("tanh"), atol=1e-4, examples=2000)
     cycles = harness.assert_budget(model, seconds=0.117, clock_hz=2e6, seed=0, examples=500).max_cycles
     print(f"{mcu.image.flash_bytes / 1024:.1f} K, {cycles / 2e3:.1f} ms at 2 MHz")

@@ -5,6 +5,8 @@ import pytest
 import harness
 from harness import Fault, HarnessError
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.mark.parametrize("core", ["cortex-m0", "cortex-m0plus", "cortex-m3", "cortex-m4", "cortex-m23", "cortex-m33"])
 def test_core_comes_from_the_elf(compile_text, compiler, core):

@@ -9,6 +9,8 @@ import pytest
 import harness
 from harness import Fault, HarnessError
 
+pytestmark = pytest.mark.quick
+
 SCRIPT = """
 MEMORY { FLASH : ORIGIN = %s, LENGTH = 64K  RAM : ORIGIN = 0x20000000, LENGTH = 4K }
 SECTIONS {

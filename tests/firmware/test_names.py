@@ -10,6 +10,8 @@ import harness
 from harness import HarnessError
 from harness.firmware.symbols import Symbol, matching
 
+pytestmark = pytest.mark.quick
+
 CPP = """
 #define KEEP __attribute__((used, noinline))
 namespace dsp {

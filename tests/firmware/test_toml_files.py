@@ -9,6 +9,8 @@ from harness.firmware.boards import TARGETS, platform_named
 from harness.firmware.chip_file import read_chips
 from harness.firmware.toml_files import Table, load_toml_tables
 
+pytestmark = pytest.mark.quick
+
 BOARD = '# Zürich\ncore = "cortex-m4"\nclock_hz = 48_000_000\n'
 
 

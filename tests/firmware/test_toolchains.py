@@ -13,6 +13,8 @@ import harness
 from harness import HarnessError
 from harness.firmware.image import Image
 
+pytestmark = pytest.mark.quick
+
 KEIL = "Component: ARM Compiler 5.06 update 7 (build 960) Tool: armlink [4d3601]\0ArmLink --strict --cpu={} --map\0"
 IAR = "IAR ELF Linker V7.40.2.8542/W32 for ARM\0main.o -o c.out\0Input comments:\0C:\\main.c --cpu={} -On\0"
 

@@ -15,6 +15,8 @@ import harness
 from harness import timing
 from harness.gate import storage
 
+pytestmark = pytest.mark.quick
+
 FOLDER = Path(__file__).with_name("format1")
 SEEDED = {"search", "stream", "strategy"}
 

@@ -5,6 +5,8 @@ import pytest
 
 from harness import Input, Output
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.mark.parametrize(
     "test",

@@ -16,6 +16,8 @@ import harness
 from harness import Input, Output
 from harness.gate.charts import failing_input
 
+pytestmark = pytest.mark.quick
+
 SUM = """int32_t total(const int16_t x[4]) {
     %(type)s sum = 0;
     for (int i = 0; i < 4; i++)

@@ -8,6 +8,8 @@ from harness import timing
 from harness.isa.cores import CORES
 from harness.timing.accuracy import error_of
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.mark.parametrize("core", [core for core in CORES.values() if core.is_modelled], ids=lambda core: core.name)
 def test_a_rows_model_states_its_version_and_its_error(core):

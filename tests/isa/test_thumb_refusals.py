@@ -4,6 +4,8 @@ import pytest
 
 import harness
 
+pytestmark = pytest.mark.quick
+
 NEON = {
     "vmov.i16 q0, #0x9000": 0xFF81_0A50,
     "vadd.i32 d0, d1, d2": 0xEF21_0802,

@@ -6,6 +6,8 @@ import pytest
 import harness
 from harness import Input, Output
 
+pytestmark = pytest.mark.quick
+
 SOURCE = "void copy(const signed char *x, signed char *y, int count) { while (count--) y[count] = x[count]; }"
 
 

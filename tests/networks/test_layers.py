@@ -9,6 +9,8 @@ import pytest
 import harness
 from harness import Input, Layer, Output
 
+pytestmark = pytest.mark.quick
+
 # Three layers that share two buffers. The second calls the first's function, and the third is a tail call.
 SHARED = """
 #include <stdint.h>

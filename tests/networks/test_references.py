@@ -9,6 +9,8 @@ import pytest
 import harness
 from harness import Input, Output, sensors
 
+pytestmark = pytest.mark.quick
+
 SOURCE = """
 #include <stdint.h>
 int32_t total(const int8_t *x) { return x[0] + x[1] + x[2] + x[3]; }

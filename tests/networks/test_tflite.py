@@ -5,6 +5,8 @@ from folders import SOURCES
 
 import harness
 
+pytestmark = pytest.mark.quick
+
 
 def test_interpreter_as_a_model(compiler):
     image = harness.build(SOURCES / "interpreter.cpp", "cortex-m4", compiler=compiler)

@@ -7,6 +7,8 @@ from in_process import PytestProject
 
 from harness.plugin import internals
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.mark.filterwarnings("error")  # any registered mark will do
 def test_filters_are_evaluated_as_pytest_does(request):

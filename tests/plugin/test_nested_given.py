@@ -1,7 +1,10 @@
 """A @given function that is defined inside a test."""
 
 import hypothesis
+import pytest
 from in_process import PytestProject
+
+pytestmark = pytest.mark.quick
 
 TESTS = """
 from hypothesis import given, settings, strategies as st

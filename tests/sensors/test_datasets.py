@@ -11,6 +11,8 @@ import harness
 from harness import HarnessError, Input
 from harness.sensors import Dataset
 
+pytestmark = pytest.mark.quick
+
 WINDOW = Input(np.int16, 4)
 PIXELS = np.arange(18, dtype=np.uint8).reshape(2, 3, 3) * 15
 

@@ -12,6 +12,8 @@ import harness
 from harness import HarnessError, Input
 from harness.sensors import load
 
+pytestmark = pytest.mark.quick
+
 FLOATS = Input(np.float32, 3)
 ROWS = [[1.5, -2, 3], [1000, 0.25, 6]]
 

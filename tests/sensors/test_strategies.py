@@ -11,6 +11,8 @@ from hypothesis import strategies as st
 import harness
 from harness import CheckFailed, HarnessError, Input, sensors
 
+pytestmark = pytest.mark.quick
+
 RECORDINGS = np.int16([[0, 100, -100, 50], [7, 8, 9, 10]])
 quick = settings(max_examples=25, derandomize=True, deadline=None)
 

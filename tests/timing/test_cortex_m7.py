@@ -11,6 +11,8 @@ import harness
 from harness.timing import terms
 from harness.timing.model import OperandCost
 
+pytestmark = pytest.mark.quick
+
 # Code, and the cycles of one copy of it among many.
 ISSUE = [
     ("add.w r1, r1, #1; add.w r2, r2, #1", 1),

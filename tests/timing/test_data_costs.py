@@ -9,6 +9,8 @@ from snippets import Snippets, translate_all
 from harness.timing.cortex_m3 import divide_cycles, multiply_cycles
 from harness.timing.model import OperandCost
 
+pytestmark = pytest.mark.quick
+
 words = st.integers(0, 2**32 - 1) | st.builds(
     lambda n, sign: sign * 2**n % 2**32, st.integers(0, 31), st.sampled_from([1, -1])
 )

@@ -6,6 +6,8 @@ from snippets import Snippets
 
 import harness
 
+pytestmark = pytest.mark.quick
+
 RETURN = 2  # the cycles of `bx lr` on M3, M4 and M33, which their tables below leave out
 
 # Code, and its cycles on M0 and on M0+.

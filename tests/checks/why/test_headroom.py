@@ -7,6 +7,8 @@ from gating import Releases
 import harness
 from harness import Input, Output
 
+pytestmark = pytest.mark.quick
+
 SOURCE = """#include <stdint.h>
 static const int16_t table[4] = {5, -9, 100, 7};
 volatile uint32_t hash;

@@ -11,6 +11,8 @@ from planted.mistakes import why_it_disagrees
 import harness
 from harness import Input, Output
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.fixture
 def load(compile_text, gcc):

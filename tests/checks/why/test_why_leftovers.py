@@ -9,6 +9,8 @@ from planted.mistakes import why_it_disagrees
 import harness
 from harness import Input, Output
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.mark.parametrize("level", ["-O0", "-O2"])
 def test_the_read_of_dirty_memory_is_named(compile_text, gcc, level):

@@ -9,6 +9,8 @@ from planted.mistakes import why_of
 import harness
 from harness import Input
 
+pytestmark = pytest.mark.quick
+
 
 def test_a_missed_budget_names_the_loop_or_the_branch(compile_text, gcc):
     source = """#include <stdint.h>

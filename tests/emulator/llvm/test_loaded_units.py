@@ -4,8 +4,12 @@ import ctypes
 import gc
 import weakref
 
+import pytest
+
 from harness.emulator.llvm import compiler
 from harness.native.object_files import LoadedFunction
+
+pytestmark = pytest.mark.quick
 
 
 def test_unit_that_is_freed_in_a_cycle_of_garbage_does_not_crash_the_process():

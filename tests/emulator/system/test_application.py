@@ -9,6 +9,8 @@ from folders import SOURCES
 import harness
 from harness import Fault, HarnessError, Input, Register
 
+pytestmark = pytest.mark.quick
+
 SOURCE = SOURCES / "application.c"
 ADC_DATA = 0x4001_204C
 RULES = {
@@ -188,7 +190,7 @@ def test_release_file(firmware, tmp_path, suffix, form):
     contents = bytearray(firmware.read_bytes())
     contents[contents.index(b"secret.txt")] ^= 1
     changed.write_bytes(contents)
-    with pytest.raises(HarnessError, match=r"was not made from .*app\.elf: 1 byte"):
+    with pytest.raises(HarnessError, match=r"was not made from .*app\.elf: they differ in 1 byte,"):
         harness.Emulator(release)
     release.write_bytes(release.read_bytes()[:1001])
     with pytest.raises(HarnessError, match=r"not made from|no valid"):

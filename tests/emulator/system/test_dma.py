@@ -9,6 +9,8 @@ import harness
 from harness import Fault, Input, Output, Register
 from harness.emulator.system.dma import with_range
 
+pytestmark = pytest.mark.quick
+
 POINTER = 0x4002_641C
 SOURCE = """
 #include <stdint.h>

@@ -9,6 +9,8 @@ from folders import SOURCES
 import harness
 from harness import CheckFailed, Fault, Input
 
+pytestmark = pytest.mark.quick
+
 SOURCE = SOURCES / "exceptions.c"
 SCHEDULES = 100
 

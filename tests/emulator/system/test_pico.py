@@ -11,6 +11,8 @@ import harness
 from harness import Fault, Input, Output
 from harness.emulator.system.pico.blocks import Blocks
 
+pytestmark = pytest.mark.quick
+
 SOURCE = SOURCES / "pico.c"
 
 

@@ -7,6 +7,8 @@ import harness
 from harness import Fault, Input, Register
 from harness.emulator.system.peripherals import Peripherals
 
+pytestmark = pytest.mark.quick
+
 SOURCE = """
 #include <stdint.h>
 #define REGISTER(address) (*(volatile uint32_t *)(address))

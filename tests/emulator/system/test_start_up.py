@@ -7,6 +7,8 @@ import harness
 from harness import CheckFailed, Fault, HarnessError, Input, Register
 from harness.cli.main import main
 
+pytestmark = pytest.mark.quick
+
 pytest_plugins = ["pytester"]
 
 SCRIPT = """

@@ -14,6 +14,8 @@ import pytest
 
 from harness import Input, Output
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.mark.skipif(not os.path.exists("/proc/self/statm"), reason="reads Linux's /proc")
 def test_calls_do_not_grow_memory(assemble):

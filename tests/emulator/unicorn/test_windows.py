@@ -7,6 +7,8 @@ import pytest
 
 from harness.emulator.unicorn.windows import commit_reservation
 
+pytestmark = pytest.mark.quick
+
 ACCESS_VIOLATION, COMMITTED, RESERVED, READ_WRITE, EXECUTABLE = 0xC000_0005, 0x1000, 0x2000, 0x04, 0x40
 
 # It translates more than the 4 MiB that Unicorn commits at a time.
