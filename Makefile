@@ -26,6 +26,7 @@ benchmarks: .venv/installed
 	$(BIN)/python benchmarks/sweep.py
 	$(BIN)/python benchmarks/single_calls.py
 	$(BIN)/python benchmarks/scaling.py
+	$(BIN)/python benchmarks/interfaces.py
 	$(BIN)/python benchmarks/search.py
 	$(BIN)/python benchmarks/serial_line.py
 

@@ -103,3 +103,9 @@ def test_links(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings]
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if page.name != "CHANGELOG.md"], ids=lambda page: page.stem)
+def test_the_files_that_a_page_names_exist(page):
+    named = re.findall(r"`((?:harness|tests|targets|benchmarks|fixtures)/[a-z0-9_/.]+)[` ]", page.read_text())
+    assert [path for path in named if not (ROOT / path).exists()] == []
