@@ -145,6 +145,7 @@ class Board(Target):
             if setup is None:
                 self._present, results = self._rewinder.call(self._present, Called(plan, rows))
                 self._frames.check_counts()
+                self._twin.note_counts(results)
                 return results
             request = ModelRequest(plan, setup, stream)
             results = self._predictions.run(request, rows)

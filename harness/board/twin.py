@@ -22,6 +22,11 @@ from harness.firmware.image import Image
 
 _MOST_MISTAKES = 3  # faults that the board does not confirm, after which the twin is taken not to suit a model
 
+# A call may wait for a peripheral's interrupt, which never comes in the twin. So the twin gives up after some multiple
+# of the board's longest call. The multiple covers a board that counts instructions, and the rest one period of SysTick.
+_MOST_CYCLES_PER_COUNT = 8
+_SPARE_CYCLES = 1 << 24
+
 
 class Opinion(NamedTuple):
     """What the twin's audit makes of some rows."""
@@ -37,6 +42,10 @@ class _UnheardEmulator(Emulator):
     mark = inspect.unwrap(Emulator.mark)
     reset = inspect.unwrap(Emulator.reset)
 
+    def limit_calls(self, cycles: int) -> None:
+        """Change `max_cycles` for the calls from here on."""
+        self._chip.cpu.meter.max_cycles = cycles
+
 
 class Twin:
     """Runs a board's rows again in the emulator. `place` is where the board's firmware stands, as `boot=` names it."""
@@ -44,12 +53,13 @@ class Twin:
     def __init__(self, image: Image, place: bool | str) -> None:
         self._image = image
         self._place = place
+        self._longest_count = 0  # of any call on the board; it stays 0 on a core with no counter
         self._last_history: History | None = None  # that `state_like` has reached,
         self._last_state: Any = None  # and the emulator's state for it
         self._mistakes: WeakKeyDictionary[History, dict[int, int]] = WeakKeyDictionary()  # by start and function
 
     @cached_property
-    def emulator(self) -> Emulator | None:
+    def emulator(self) -> _UnheardEmulator | None:
         """The emulator, started as far as the board's place or else to main. None if it cannot run the image."""
         if not self._image.traits.is_emulated:
             return None
@@ -65,10 +75,16 @@ class Twin:
     def close(self) -> None:
         self.emulator = self._last_history = self._last_state = None
 
+    def note_counts(self, results: Array) -> None:
+        """Learn from some of the board's results how long the firmware's calls take."""
+        self._longest_count = max(self._longest_count, int(results["cycles"].max(initial=0)))
+
     def state_like(self, history: History) -> object:
         """Repeat the calls and the writes that brought the board to a state, and return the emulator's state then."""
         emulator = self.emulator
         assert emulator is not None
+        if self._longest_count:
+            emulator.limit_calls(_MOST_CYCLES_PER_COUNT * self._longest_count + _SPARE_CYCLES)
         if history is self._last_history:
             return self._last_state
         needs_restart, events = history.way_from(self._last_history)
@@ -91,6 +107,7 @@ class Twin:
         The caller is to stop at one that the board confirms. Where a row gives the board's outputs, its stack depth
         in `results` is raised to the emulator's, since paint does not show stack that is reserved but never written.
         """
+        self.note_counts(results)
         mistakes = self._mistakes.setdefault(request.setup.start, {})
         function = request.plan.function.address
         if mistakes.get(function, 0) >= _MOST_MISTAKES or not self._can_start(request):
@@ -116,6 +133,7 @@ class Twin:
         """Have the emulator watch every store of these rows, to tell an overrun of a variable from a proper write."""
         if self.emulator is None:
             return Opinion(counts=False)
+        self.note_counts(results)
         try:
             if differs(self._run(request, rows), results).any():
                 return Opinion(counts=False)

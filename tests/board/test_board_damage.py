@@ -138,6 +138,39 @@ def test_sound_firmware_passes_though_the_emulator_strays_for_want_of_a_peripher
     assert results.outputs[0][:, 0].tolist() == [5, 6]
 
 
+def test_emulator_soon_gives_up_waiting_for_an_interrupt_but_sits_through_a_long_call(stand_in, compile_text):
+    source = """
+        #include <stdint.h>
+        #define REGISTER(address) (*(volatile uint32_t *)(address))
+        static volatile uint32_t fired, polls;
+        static void on_timer(void) { REGISTER(0x4000100C) = fired = 1; REGISTER(0x40001000) = 0; }
+        __attribute__((aligned(256))) static void (*volatile vectors[32])(void);
+        void start(void) { vectors[16 + 9] = on_timer; REGISTER(0xE000ED08) = (uintptr_t)vectors; }
+        uint8_t waits(uint8_t x) {
+            fired = 0;
+            REGISTER(0xE000E100) = 1 << 9;
+            REGISTER(0x40001008) = 500;
+            REGISTER(0x40001000) = 9;
+            while (!fired) polls++;
+            return x;
+        }
+        uint8_t lasts(uint8_t x) {
+            volatile uint8_t local[400];
+            for (polls = 0; polls < 4000000; polls++) local[399 - (x & 1)] = x;
+            return local[399 - (x & 1)];
+        }
+    """
+    with stand_in(compile_text(source, "mps2-an386"), "mps2-an386@qemu", timeout=20) as board:
+        start = board.mark()
+        board.call("start")
+        assert board.model("waits", Input(np.uint8)).run([5]).values.tolist() == [5]
+        with pytest.raises(Fault, match="hang") as caught:
+            board._twin.emulator.call("waits", 5)
+        assert caught.value.cycles < 20_000_000
+        board.reset(start)
+        assert board.model("lasts", Input(np.uint8)).run([1]).stack_bytes >= 400  # which only the emulator sees
+
+
 def test_stack_that_is_reserved_but_not_written_counts(arm):
     model = arm.model("sparse_frame", Input(np.uint8))
     assert 400 <= model.run([1]).stack_bytes < 440
