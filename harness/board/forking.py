@@ -1,6 +1,6 @@
 """Start a simulator that is written in Python in milliseconds, by forking a process that has already imported it.
 
-A stand-in is reset by starting its process again, and importing Numba and the emulator takes over a second. So one
+A stand-in is reset by starting its process again, and importing the emulator takes about a second. So one
 *fork server* for each simulator's module imports it, and then waits for requests. For each request it forks a
 *watcher*, which forks the simulator and reports that one's process id and, later, its exit status.
 
@@ -23,7 +23,7 @@ import traceback
 from collections.abc import Callable, Sequence
 from typing import IO, NoReturn
 
-from harness.board.processes import parent_tie, start_child
+from harness.board.processes import parent_tie, python_command, start_child
 from harness.errors import HarnessError
 
 IS_AVAILABLE = sys.platform == "linux"  # the system libraries of macOS do not survive a fork
@@ -71,7 +71,7 @@ class _ForkServer:
         self._module = module
         self._requests, servers_end = socket.socketpair()
         with servers_end:
-            command = [sys.executable, "-m", __name__, module, str(servers_end.fileno())]
+            command = python_command("-m", __name__, module, str(servers_end.fileno()))
             # In a session of its own, it does not share the Ctrl-C that is meant for a test.
             self._process = start_child(
                 command,

@@ -12,6 +12,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 _PR_SET_PDEATHSIG = 1
@@ -25,6 +26,12 @@ def start_child(command: Sequence[str], **options: Any) -> "subprocess.Popen[byt
         return subprocess.Popen(command, stdin=subprocess.DEVNULL, preexec_fn=tie, **options)
 
     return _lasting_thread(os.getpid()).submit(start).result()
+
+
+def python_command(*arguments: str) -> list[str]:
+    """Return a command for this Python, in which no `signal.py` or the like in the user's folder hides a module."""
+    is_in_own_clone = Path(__file__).resolve().parents[2] == Path.cwd()  # which may not have been installed
+    return [sys.executable, *arguments] if is_in_own_clone else [sys.executable, "-P", *arguments]
 
 
 def parent_tie() -> Callable[[], object] | None:

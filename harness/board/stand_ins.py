@@ -11,7 +11,6 @@ import shutil
 import signal
 import socket
 import subprocess
-import sys
 import tempfile
 import threading
 import time
@@ -22,7 +21,7 @@ from typing import IO, TypeAlias
 from harness.board import forking
 from harness.board.bench import BenchBoard
 from harness.board.port import READ_SECONDS, STALLED_SECONDS, LockedUp, PortLost, SerialLine
-from harness.board.processes import start_child
+from harness.board.processes import python_command, start_child
 from harness.board.simulators import Launch
 from harness.errors import HarnessError
 from harness.firmware.boards import Platform
@@ -161,7 +160,7 @@ class StandIn(SerialLine):
             module, *arguments = words
             if forking.IS_AVAILABLE:
                 return forking.fork_module(module, arguments, listener, log)
-            words = [sys.executable, "-c", f"import sys, {module}; {module}.main(sys.argv[1:])", *arguments]
+            words = python_command("-c", f"import sys, {module}; {module}.main(sys.argv[1:])", *arguments)
         words = [word.replace("{fd}", str(listener.fileno())) for word in words]
         return start_child(words, pass_fds=[listener.fileno()], stdout=log, stderr=log)
 

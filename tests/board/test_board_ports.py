@@ -69,6 +69,19 @@ def test_simulator_that_cannot_start_says_why(require, changed_board, compile_te
         harness.Board(elf, "simavr", board=folder)
 
 
+@pytest.mark.parametrize("forks", [forking.IS_AVAILABLE, False], ids=["forked", "as on macOS"])
+def test_stand_in_starts_in_a_folder_whose_files_are_named_like_modules(
+    require, compile_text, tmp_path, monkeypatch, forks
+):
+    elf = compile_text(SOURCE, require("atmega328p@simavr"))
+    (tmp_path / "signal.py").write_text("raise ImportError")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(forking, "IS_AVAILABLE", forks)
+    monkeypatch.setattr(forking, "_servers", {})  # so that one is started here
+    with harness.Board(elf, "simavr", board="atmega328p") as board:
+        assert board.call("twice", 2).value == 4
+
+
 def test_module_that_cannot_be_imported_is_an_error(tmp_path):
     with (
         socket.create_server(("127.0.0.1", 0)) as listener,
@@ -78,7 +91,8 @@ def test_module_that_cannot_be_imported_is_an_error(tmp_path):
         forking.fork_module("harness.absent", [], listener, log)
 
 
-def test_forked_stand_in_ends_with_a_host_that_is_killed(tmp_path):
+def test_forked_stand_in_ends_with_a_host_that_is_killed(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     (tmp_path / "spinner.py").write_text("def main(arguments):\n    while True: pass")
     script = """if True:
         import socket, sys
@@ -87,7 +101,7 @@ def test_forked_stand_in_ends_with_a_host_that_is_killed(tmp_path):
         input()
     """
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([sys.executable, "-c", script], cwd=tmp_path, **pipes) as host:
+    with subprocess.Popen([sys.executable, "-c", script], **pipes) as host:
         assert int(host.stdout.readline()) > 0
         host.kill()
         assert host.communicate(timeout=60)[0] == b""  # the pipe closes only when the stand-in has ended too
