@@ -2,6 +2,7 @@
 
 import ctypes
 import hashlib
+import importlib.metadata
 import inspect
 import re
 from collections.abc import Callable, Iterable
@@ -24,6 +25,7 @@ _COMPILED = re.compile(rb"@(compiled|[Hh]ook)")
 _ALSO_COMPILED = ("native/", "isa/", "timing/", "emulator/registers.py")
 # The names of Numba's own C functions. Code calls them if LLVM could not rule out that it raises an exception.
 _NUMBA_RUNTIME = re.compile(rb"numba_|NRT_")
+_NUMBA_VERSION = importlib.metadata.version("numba")  # another may compile otherwise, or lack one of those functions
 
 
 def _digest(names: Iterable[str]) -> str:
@@ -56,12 +58,13 @@ def _c_type(name: str) -> Any:
 
 def _object_file(function: Any, signature: str, name: str) -> bytes:
     """Return the function's code, from the cache if it is there. Numba is imported only where it is needed."""
-    object_file = object_files.read_cached(name, _HOOK_VERSION)
+    version = f"{_HOOK_VERSION} {_NUMBA_VERSION}"
+    object_file = object_files.read_cached(name, version)
     if object_file is None:
         from harness.native import building
 
         object_file = building.build(function, signature, name)
-        object_files.write_cached(name, _HOOK_VERSION, object_file)
+        object_files.write_cached(name, version, object_file)
     elif _NUMBA_RUNTIME.search(object_file):
         from harness.native import building
 

@@ -76,7 +76,7 @@ def write_cached(name: str, version: str, object_file: bytes) -> None:
 
 
 def _paths(name: str) -> Iterator[Path]:
-    """The package's own folder comes first, as it serves every home folder and goes when the package does."""
+    """The package's own folder comes first, as it serves every home folder."""
     file = f"{name}.{hashlib.sha256(host().encode()).hexdigest()[:12]}.o"
     yield Path(__file__).with_name("__pycache__") / file
     yield cache_folder("hooks") / file

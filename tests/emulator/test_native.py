@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from harness.native import Hook, object_files
+from harness.native import Hook, c_functions, object_files
 
 pytestmark = pytest.mark.quick
 
@@ -31,6 +31,18 @@ def test_only_a_whole_file_of_the_same_version_is_read(kept):
     assert object_files.read_cached("f", "2") is None
     kept.write_bytes(kept.read_bytes()[:-1])
     assert object_files.read_cached("f", "1") is None
+
+
+def test_another_numba_compiles_again(kept, monkeypatch):
+    def twice(number):
+        return 2 * number
+
+    Hook(twice)
+    before = kept.read_bytes()
+    monkeypatch.setattr(c_functions, "_NUMBA_VERSION", "another")
+    hook = Hook(twice)
+    assert hook.call(3) == 6
+    assert kept.read_bytes() != before
 
 
 def test_cached_code_that_can_raise_gets_numbas_runtime(kept, monkeypatch):
