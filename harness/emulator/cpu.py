@@ -233,7 +233,7 @@ class Cpu:
         if core != self.core:
             self.core = core
             self._set_wait_states(core)
-            self.memory.add_hints(0)  # which clears those that there are
+            self.memory.clear_hints()
             driver.cool.call(self._address)
 
     def set_profiler(self, profiler: Profiler | None) -> None:

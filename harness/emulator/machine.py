@@ -264,7 +264,7 @@ class Bus(NativeRecord):
     const_site: int  # the last instruction of this row that wrote to one of them, or 0
     bars: int  # array of the ranges that may not be reached, each as its start, end and Barred accesses
     bar_count: int
-    protected: int  # all the accesses that any bar forbids
+    protected: int  # all the accesses that the MPU's bars forbid, and BY_DMA if there is any other bar
     device_address: int  # where the running instruction reaches for a peripheral
     stores: int  # where the reference engine writes its next StoreRecord
     stores_left: int  # the records that there is room for; 0 unless stores are being listed

@@ -169,6 +169,10 @@ class Memory:
         """Forget what stores have written, so that the next undo copies back only what is written from now on."""
         self._write_sizes[self._opened[: self._machine.bus.opened_count]] = 0
         self._machine.bus.opened_count = 0
+        self.clear_hints()
+
+    def clear_hints(self) -> None:
+        """Make translated code look up again whatever it has remembered."""
         self._hints.fill(0)
 
     def add_hints(self, count: int) -> int:

@@ -18,7 +18,7 @@ from harness.emulator.machine import (
 )
 from harness.emulator.pages import PageKind, guard, host_of, kind_of
 from harness.isa.instruction import S0
-from harness.native import at, compare, compiled, copy
+from harness.native import Hook, at, compare, compiled, copy
 from harness.timing import fetch_memo, terms
 from harness.timing.fetch_memo import Hint
 
@@ -26,6 +26,7 @@ from harness.timing.fetch_memo import Hint
 FPU_ON = 1
 TRAPS_UNALIGNED = 2
 PROFILING = 4
+AVOIDS_DMA = 8  # some memory waits for DMA, so windows must be cut short of it
 
 FLOAT_FRAME_CYCLES = 17  # to save or to restore s0 to s15 and FPSCR, one word in each cycle
 _LAZY_BYTES = 16 * 4  # of s0 to s15
@@ -199,6 +200,23 @@ def check_bars(machine: Machine, site: int, address: int, nbytes: int, access: i
             halt(machine, Stop.BARRED, site, max(address, start) | (access | barred & BY_DMA) << 32)
 
 
+@Hook
+def cut_window(bars: int, bar_count: int, address: int, start: int, size: int) -> int:
+    """Return the part of a window that lies between DMA's bars on either side of an address, as `start << 32 | size`.
+
+    An address inside such a bar is left outside the window, so translated code hands that access over.
+    """
+    end = start + size
+    for number in range(bar_count):
+        bar = at(bars + number * _BAR_BYTES, np.int64)
+        if bar[2] & BY_DMA:
+            if bar[1] <= address:
+                start = max(start, bar[1])
+            else:
+                end = min(end, bar[0])
+    return start << 32 | max(end - start, 0)
+
+
 @compiled
 def _mode(machine: Machine) -> int:
     registers = at(machine.registers, np.uint32)
@@ -209,6 +227,8 @@ def _mode(machine: Machine) -> int:
         mode |= TRAPS_UNALIGNED
     if machine.meter.profile:
         mode |= PROFILING
+    if machine.bus.protected & BY_DMA:
+        mode |= AVOIDS_DMA
     return mode
 
 
@@ -221,6 +241,9 @@ def can_enter_unit(machine: Machine, block: BlockRecord) -> bool:
         return False
     if at(machine.registers, np.uint32)[r.LAZY_FRAME]:  # only the reference engine sees the first float instruction
         return False
-    if machine.bus.protected and machine.bus.protected >> _privilege_shift(machine) & _ANY_ACCESS:  # or the bars
-        return False
+    if machine.bus.protected:
+        if machine.bus.protected >> _privilege_shift(machine) & _ANY_ACCESS:  # or the MPU's bars
+            return False
+        if machine.bus.protected & BY_DMA and not entry.mode & AVOIDS_DMA:  # a bar came after the block was entered
+            return False
     return block.mode == entry.mode and meter.cycles + entry.margin < meter.limit

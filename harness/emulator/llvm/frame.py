@@ -17,7 +17,7 @@ from harness.emulator import meter, pages, profile_table
 from harness.emulator import registers as r
 from harness.emulator.code import KnownBlock
 from harness.emulator.llvm.ir import FunctionBody, Value
-from harness.emulator.machine import Machine, Meter, Position
+from harness.emulator.machine import Bus, Machine, Meter, Position
 from harness.emulator.memory import Memory
 from harness.isa.cores import Core
 from harness.isa.instruction import S0
@@ -151,7 +151,15 @@ class Frame:
         """Return the start and the size of the range in which an address's page allows reads, or writes."""
         starts = pages.WRITE_STARTS if writes else pages.READ_STARTS
         sizes = pages.WRITE_SIZES if writes else pages.READ_SIZES
-        return self._page_entry(starts, "i32", address), self._page_entry(sizes, "i32", address)
+        start = self._page_entry(starts, "i32", address)
+        size = self._page_entry(sizes, "i32", address)
+        if not self.mode & meter.AVOIDS_DMA:
+            return start, size
+        # Write windows are cut too, as the guard of a group of stores also vouches for loads between them.
+        bars = (self.code.load("i64", self._field_pointer(Machine.bus, field)) for field in (Bus.bars, Bus.bar_count))
+        window = (value.zero_extend(64) for value in (address, start, size))
+        cut = self.call(meter.cut_window, *bars, *window, is_pure=True)
+        return cut.bits(32, 32), cut.bits(0, 32)
 
     def distance(self, address: Value) -> Value:
         """Return what must be added to a guest address to give the host's."""

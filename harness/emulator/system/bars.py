@@ -1,7 +1,7 @@
 """Tell the reference engine which memory is barred: by the MPU, or because DMA should have filled it.
 
-A *bar* is a range of addresses with the accesses that it forbids. Only the reference engine checks bars, so code that a
-bar applies to is not translated.
+A *bar* is a range of addresses with the accesses that it forbids. Only the reference engine checks bars. So code that
+one of the MPU's applies to is not translated, and translated code hands over any access that comes to one of DMA's.
 """
 
 from collections.abc import Sequence
@@ -27,6 +27,7 @@ class Bars:
 
     def __init__(self, cpu: Cpu, image: Image) -> None:
         self.are_set = False
+        self.has_mpu_bars = False
         self.filled: Sequence[tuple[int, int]] = ()  # the address and size of what the running model writes itself
         self._cpu = cpu
         self._image = image
@@ -40,14 +41,17 @@ class Bars:
         """Bar what the MPU forbids, and reading those of the transfers that the running model does not fill."""
         for address, size in self.filled:
             transfers = without(transfers, address, size)
+        if transfers != self._transfers:
+            self._cpu.memory.clear_hints()
         self._transfers = transfers
-        self._bars = [*self._of_mpu(mpu)] if mpu.is_on else []
-        self._bars += [Bar(start, end, _for_all_code(Barred.READ) | BY_DMA) for start, end, _ in transfers]
+        of_mpu = self._of_mpu(mpu) if mpu.is_on else []
+        self._bars = of_mpu + [Bar(start, end, _for_all_code(Barred.READ) | BY_DMA) for start, end, _ in transfers]
         self._array = np.array(self._bars, np.int64)
         bus = self._cpu.machine.bus
         bus.bars = address_of(self._array)
         bus.bar_count = len(self._bars)
-        bus.protected = int(np.bitwise_or.reduce([0, *(bar.forbids for bar in self._bars)]))
+        bus.protected = int(np.bitwise_or.reduce([BY_DMA if transfers else 0, *(bar.forbids for bar in of_mpu)]))
+        self.has_mpu_bars = bool(of_mpu)
         self.are_set = bool(self._bars)
         self._cpu.batch.first_deadline = -1  # the next row must come to Python at once, to have its own put back
 

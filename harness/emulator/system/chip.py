@@ -18,7 +18,7 @@ __all__ = ["State", "Surroundings", "System"]
 # Nominal seconds, by which a search sizes its work.
 _EXCEPTION_SECONDS = 8e-5  # to enter and leave an exception
 _ROUTINE_SECONDS = 1e-5  # to run a routine of a boot ROM
-_BARRED_SECONDS = 8e-9  # for an instruction that a bar keeps from being translated
+_BARRED_SECONDS = 8e-9  # for an instruction that the MPU keeps from being translated
 
 _DONE = End.DONE  # every call needs it, and an enum is slow to give a member
 
@@ -82,7 +82,7 @@ class System:
         """The nominal seconds that the last run took beyond what its cycles suggest."""
         loop = self._loop
         seconds = loop.exceptions.count * _EXCEPTION_SECONDS + loop.breakpoints.routines_run * _ROUTINE_SECONDS
-        if self.peripherals.bars.are_set:
+        if self.peripherals.bars.has_mpu_bars:
             seconds += (self.cpu.meter.instructions - self._first_instructions) * _BARRED_SECONDS
         return seconds
 

@@ -242,8 +242,12 @@ class Peripherals:
         else:
             self._check_allowed(address, "write to", site)
             registers.values[address] = new
-            if mask == _WORD and rule is None and self._memory.kind(new) >= PageKind.RAM:
-                self._note_pointer(new, address, site)
+            if mask == _WORD and rule is None:
+                if self._memory.kind(new) >= PageKind.RAM:
+                    self._note_pointer(new, old, address, site)
+                elif registers.has_transfer(address) and self._dma.is_data(new):
+                    registers.transfers = tuple(each for each in registers.transfers if each.register != address)
+                    self.set_bars()
             self._add_shortcut(address)
         if new != old:
             registers.changed[address] = new ^ old
@@ -260,15 +264,19 @@ class Peripherals:
             self.shortcuts.clear()
             self.set_bars()
 
-    def _note_pointer(self, pointer: int, address: int, site: int) -> None:
-        """The firmware has written a word that could be a pointer to the register at `address`."""
+    def _note_pointer(self, pointer: int, old: int, address: int, site: int) -> None:
+        """The firmware has written a word that could be a pointer to the register at `address`, which held `old`."""
+        if self._dma.is_data(old):
+            return
         last_read = self.polls.last_read
         if last_read and last_read.address == address:  # it changes some bits of a setting, and that is no pointer
             return
         if self.access is Permission.CALL:
             self._dma.refuse_if_short_lived(pointer, address, site)
-        if transfer := self._dma.new_transfer(pointer, address, self.registers):
+        # The same pointer was judged when it first came, and a buffer that held text then may hold anything by now.
+        if pointer != old and (transfer := self._dma.new_transfer(pointer, address, self.registers)):
             self.registers.transfers += (transfer,)
+            self.shortcuts.clear()  # see `_add_shortcut`
             self.set_bars()
 
     def _allows_shortcuts(self) -> bool:
@@ -285,6 +293,8 @@ class Peripherals:
         is_modelled = address in self._own or (self.pico and not self.pico.is_plain(address))
         if is_modelled or address in self.feeds or address & -PAGE in registers.erased or not self._allows_shortcuts():
             return False
+        if registers.has_transfer(address) or (self.shortcuts.row_start or registers).has_transfer(address):
+            return False  # Python must see whether it is given data
         rule = registers.rules.get(address) if registers.rules else None
         return address not in registers.guesses and self.shortcuts.add_register(address, rule, registers)
 

@@ -64,6 +64,10 @@ class Registers:
     filled: tuple[int, ...] = ()  # the start and the end of each range of memory that the test has written, in order
     csrs: dict[int, int] = field(default_factory=dict)  # RISC-V's, or Armv8-M's Non-secure registers, by number
 
+    def has_transfer(self, register: int) -> bool:
+        """Return whether a buffer waits to be filled whose address the register at this address was given."""
+        return any(transfer.register == register for transfer in self.transfers)
+
     def copy(self) -> "Registers":
         """Return a copy. It shares `rules`, `guesses` and `alarms`, which are replaced and never changed."""
         new = _shallow(self)
