@@ -11,7 +11,7 @@ leaves its course, and a problem is reported only if a real history repeats it, 
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,6 +33,8 @@ _OLDEST_AGE = (1 << 32) + 1  # a week at 7,000 predictions a second, and enough 
 _WAYPOINTS = [1 << bits for bits in range(8, 33, 4)]  # ages on the way there, at which an index would go astray
 _WARM_UP_ROWS = 3  # at their true ages: one for what the first prediction sets up, and two to see equal steps
 _LEAD_IN_ROWS = 8  # that must pass just before a problem
+_LONG_LEAD_IN_ROWS = 4096  # in which a variable that follows a counter from time to time can catch up with it
+_ROUND_PRIMES = (2, 3, 5, 7)  # the factors of limits such as 1 << 20, 44,100 and the milliseconds of a day
 
 _MOST_WATCHED_BYTES = 4 << 20  # of one section of RAM
 _MOST_MOVING_BYTES = 256  # that are looked up in the debug information
@@ -43,6 +45,7 @@ _FIRST_HISTORY_SECONDS = 0.002
 _MOST_HISTORY_ROWS = 1 << 18
 _MOST_HISTORY_SECONDS = 5
 _MOST_HISTORY_BYTES = 32 << 20
+_SECOND_LOOK_SECONDS = 2  # for each attempt to explain away a problem that no real history reaches
 
 
 class _Region(NamedTuple):
@@ -71,6 +74,24 @@ class _Counter(NamedTuple):
         half = 1 << 8 * self.region.dtype.itemsize - 1
         to_go = half - self.origin % half if self.step > 0 else self.origin % half + 1
         return [(distance - 1) // abs(self.step) for distance in (to_go, to_go + half)]
+
+    def round_ages(self) -> set[int]:
+        """Return the ages of the predictions in which it would rise to a round number, or from one."""
+        if self.step < 0:
+            return set()
+        distances = (limit - self.origin for limit in _round_numbers())
+        arrivals = [distance // self.step for distance in distances if distance % self.step == 0]
+        return {age - before for age in arrivals for before in (0, 1)}
+
+
+@cache
+def _round_numbers() -> list[int]:
+    """Return the numbers of 32 bits that have only small factors, as do most limits that people choose."""
+    numbers = [1]
+    for prime in _ROUND_PRIMES:
+        powers = [prime**exponent for exponent in range(32)]
+        numbers = [number * power for number in numbers for power in powers if number * power < 1 << 32]
+    return numbers
 
 
 class _Astray(Exception):
@@ -270,6 +291,25 @@ class _Ageing:
                 passing = middle
         return failing
 
+    def _look_for_limits(self, failing: int) -> None:
+        """Raise `_Astray` if a counter starts again at a round number, which a jump in age has passed unseen.
+
+        No other change excuses it, as an index that has left its array may write over the counter.
+        """
+        round_ages = {age for counter in self._counters for age in counter.round_ages()}
+        ages = [*range(_WARM_UP_ROWS), *sorted(age for age in round_ages if _WARM_UP_ROWS <= age < failing)]
+        tried = np.array(ages[: self._affordable(len(ages), _SECOND_LOOK_SECONDS)])
+        outcome, values = self._run_at(tried)
+        if isinstance(outcome, Fault):
+            return
+        astray = set()
+        for counter, after in zip(self._counters, values, strict=True):
+            starts = [0, counter.step, counter.origin]
+            if np.isin(after[after != counter.at(tried + 1)], starts).any():
+                astray.add(counter.name)
+        if astray:
+            raise _Astray(astray)
+
     def _fail_if_no_index_explains(self, age: int) -> None:
         """Raise for a problem at an age that no real history reaches, if a counter wraps there or it is out of RAM.
 
@@ -284,6 +324,10 @@ class _Ageing:
         lead_in = range(max(age - _LEAD_IN_ROWS, _WARM_UP_ROWS), age + 1)
         problem = self._problem_at(lead_in)
         if problem is None or problem.row != _WARM_UP_ROWS + len(lead_in) - 1:
+            return
+        self._look_for_limits(age)
+        rows = self._affordable(_LONG_LEAD_IN_ROWS, _SECOND_LOOK_SECONDS)
+        if rows > _LEAD_IN_ROWS and not self._problem_at(range(max(age - rows, _WARM_UP_ROWS), age + 1)):
             return
 
         suspects = wrapping or self._counters

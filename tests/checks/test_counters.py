@@ -44,6 +44,17 @@ uint32_t started;
 int sets_up_once(int8_t x) { if (started++ == 0) table[1] = 1; return x * table[1]; }
 uint32_t phase;
 int steps_through(int8_t x) { if (phase > 100000) __builtin_trap(); if (++phase == 100000) phase = 0; return x; }
+uint32_t of_day, minutes[1440];
+int logs_a_day(int8_t x) { minutes[of_day / 60000] = x; if (++of_day == 86400000) of_day = 0; return x; }
+int logs_for_ever(int8_t x) { minutes[of_day++ / 60000] = x; return x; }
+int32_t of_week;
+int ends_a_week(int8_t x) {
+    int32_t now = of_week;
+    of_week = now == 604800000 ? 0 : (uint32_t)now + 10;
+    return now < 0 ? 0 : x;
+}
+uint32_t now, heard;
+int hears_often(int8_t x) { if (++now % 128 == 0) heard = now; return now - heard > 600000 ? 0 : x; }
 """
 BYTE = Input(np.int8)
 ROWS = [5, -100, 7]
@@ -92,7 +103,25 @@ def test_budget_holds_at_any_age(target):
         assert_budget(target.model("slows_down", BYTE), cycles=100, inputs=ROWS)
 
 
-@pytest.mark.parametrize("function", ["counts", "queues", "logs", "saturates", "sets_up_once", "steps_through"])
+def test_slow_index_that_is_never_set_back_fails_though_it_writes_over_other_variables(target):
+    with pytest.raises(Fault, match="with the counting variables set forward"):
+        assert_agrees(target.model("logs_for_ever", BYTE), same, inputs=ROWS)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        "counts",
+        "queues",
+        "logs",
+        "saturates",
+        "sets_up_once",
+        "steps_through",
+        "logs_a_day",
+        "ends_a_week",
+        "hears_often",
+    ],
+)
 def test_harmless_counter_or_index_passes_and_leaves_the_target_as_it_was(target, function):
     model = target.model(function, BYTE)
     target.write("uses", 77)
