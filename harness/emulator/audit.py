@@ -40,12 +40,14 @@ class Auditor:
         if not units or run.setup.start.surroundings.calls_python:
             return
         rows = run.rows
-        count = self._afford(len(rows), _PER_ROW + int(results["instructions"][-1]), units)
+        row_cost = _PER_ROW + int(results["instructions"][-1])
+        count = self._afford(len(rows), row_cost, units)
         if not count:
             return
         self._samples += 1
         if run.stream:  # its first rows may have run before there was any unit
-            sampled = run._replace(rows=rows[:count].copy())
+            paid_for = results["instructions"][:count].cumsum() <= max(count * row_cost, _MOST_DEBT)
+            sampled = run._replace(rows=rows[: max(int(paid_for.sum()), 1)].copy())  # one may be far longer
             fast = reruns.outcome(self._batches, sampled, translates=True)
         else:
             stride = len(rows) // count

@@ -11,6 +11,7 @@ import pytest
 
 import harness
 from harness import HarnessError, Input
+from harness.emulator import reruns
 from harness.emulator.llvm import compiler, thumb
 from harness.emulator.llvm.frame import Frame
 
@@ -146,3 +147,18 @@ print(mcu._chip.cpu.translator.installs, len(mcu._batches.copies.chips))
     environment = {**os.environ, "MCU_HARNESS_THREADS": "2"}
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, env=environment)
     assert done.stdout == "1 1\n", done.stderr
+
+
+def test_audit_of_a_stream_stops_before_a_row_that_it_cannot_afford(compile_text, gcc, monkeypatch):
+    source = "unsigned spin(unsigned laps) { volatile unsigned done = 0; while (done < laps) done++; return done; }"
+    lengths = []
+    outcome = reruns.outcome
+
+    def counted(batches, run, translates):
+        lengths.append(len(run.rows))
+        return outcome(batches, run, translates)
+
+    monkeypatch.setattr(reruns, "outcome", counted)
+    with harness.Emulator(compile_text(source, compiler=gcc)) as mcu:
+        mcu.model("spin", Input(np.uint32)).stream([1, 1, 10_000_000, 1])
+    assert lengths == [2, 2]
