@@ -54,7 +54,7 @@ int ends_a_week(int8_t x) {
     return now < 0 ? 0 : x;
 }
 uint32_t now, heard;
-int hears_often(int8_t x) { if (++now % 128 == 0) heard = now; return now - heard > 600000 ? 0 : x; }
+int hears_often(int8_t x) { if (++now % 97 == 0) heard = now; return now - heard > 600000 ? 0 : x; }
 """
 BYTE = Input(np.int8)
 ROWS = [5, -100, 7]

@@ -37,12 +37,20 @@ uint32_t checksum(const uint32_t words[12]) {
     return blank[0];
 }
 struct { uint32_t before[40]; uint32_t received[4]; uint32_t after[40]; } packed;
-uint32_t sum(const volatile uint32_t *from, uint32_t count) {
+__attribute__((noipa)) uint32_t sum(const volatile uint32_t *from, uint32_t count) {
     uint32_t total = 0;
     while (count--) total += *from++;
     return total;
 }
 uint32_t sum_at(uint32_t address, uint32_t count) { return sum((uint32_t *)address, count); }
+uint32_t hands_over_halfway(uint32_t address) {
+    uint32_t total = 0;
+    for (int i = 0; i < 400; i++) {
+        if (i == 200) HAND_OVER(address);
+        total += sum(packed.before, 40);
+    }
+    return total + sum(packed.before, 84);
+}
 uint32_t between(uint32_t address) { volatile uint32_t *p = (uint32_t *)address; p[0] = p[5] = 1; return p[2]; }
 """
 
@@ -97,10 +105,12 @@ def test_code_beside_a_waiting_buffer_is_translated_and_stops_at_its_edges(mcu):
     after = received + 16
     cpu = mcu._chip.cpu
     mcu.call("start", mcu.image.address_of("blank"))
-    for _ in range(2):  # the second time, translated code has remembered windows that hold all of the struct
-        mcu.call("sum_at", before, 84)
-        mcu.call("between", received - 4)
-        cpu.translator.translate(everything=True)
+    mcu.call("sum_at", before, 84)
+    mcu.call("hands_over_halfway", 0)
+    mcu.call("between", received - 4)
+    cpu.translator.translate(everything=True)
+    with pytest.raises(Fault, match=r"variable packed.*as for DMA"):  # though translated code knew a wider window
+        mcu.call("hands_over_halfway", received)
     mcu.call("start", received)
     for start in (before, after):
         work = cpu.machine.reference.work
