@@ -24,7 +24,8 @@ def bare_call_seconds(image: Image, inputs: Array) -> float:
     """The same call in Unicorn alone: registers and input in, run to a breakpoint, output out. It counts nothing."""
     uc = unicorn.Uc(unicorn.UC_ARCH_ARM, unicorn.UC_MODE_THUMB, arm.UC_CPU_ARM_CORTEX_M0)
     flash, ram = image.stored[0][0], 0x2000_0000
-    back, function = flash + 0xFF00, image.function("predict").address | 1
+    back = flash + 0xFF00
+    function = image.function("predict").address | 1
     for address in (flash, ram):
         uc.mem_map(address, 0x1_0000)
     for address, data in [*image.stored, (back, b"\0\xbe")]:
