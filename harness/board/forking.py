@@ -142,16 +142,17 @@ def _receive_number(watcher: socket.socket) -> int | None:
 
 def _fork(work: Callable[[], object]) -> int:
     """Do `work` in a child that ends with this process, and return the child's id."""
+    tie = parent_tie()
     pid = os.fork()
     if not pid:
-        _work_and_exit(work)
+        _work_and_exit(tie, work)
     return pid
 
 
-def _work_and_exit(work: Callable[[], object]) -> NoReturn:
+def _work_and_exit(tie: Callable[[], object] | None, work: Callable[[], object]) -> NoReturn:
     status = 1
     try:
-        if tie := parent_tie():
+        if tie:
             tie()
         work()
         status = 0

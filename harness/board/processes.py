@@ -35,10 +35,18 @@ def python_command(*arguments: str) -> list[str]:
 
 
 def parent_tie() -> Callable[[], object] | None:
-    """Return a function that a child calls in order to be killed when its parent ends, if this system has one."""
+    """Return a function that a child calls in order to be killed when this process ends, if the system has one."""
     if sys.platform != "linux":
         return None
-    return functools.partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, signal.SIGKILL)
+    prctl = ctypes.CDLL(None).prctl
+    parent = os.getpid()
+
+    def tie() -> None:
+        prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        if os.getppid() != parent:  # it has ended since the fork, so no signal will come
+            os._exit(1)
+
+    return tie
 
 
 @functools.cache

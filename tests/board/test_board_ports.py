@@ -107,6 +107,22 @@ def test_forked_stand_in_ends_with_a_host_that_is_killed(tmp_path, monkeypatch):
         assert host.communicate(timeout=60)[0] == b""  # the pipe closes only when the stand-in has ended too
 
 
+def test_child_ends_if_its_parent_has_gone_before_it_could_tie_itself():
+    script = """if True:
+        import os, time
+        from harness.board.processes import parent_tie
+        tie = parent_tie()
+        parent = os.getpid()
+        if not os.fork():
+            while os.getppid() == parent:
+                time.sleep(0.01)
+            print("orphaned", flush=True)
+            tie()
+            print("and still running")
+    """
+    assert subprocess.check_output([sys.executable, "-c", script], timeout=60) == b"orphaned\n"
+
+
 def test_port_that_vanishes_at_each_reset_is_opened_again(elf, write_bench):
     with Relay(elf) as relay:
         file = write_bench(one={"board": "microbit", "port": relay.url, "reset": ["true"]})
