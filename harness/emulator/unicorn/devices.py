@@ -206,9 +206,13 @@ def on_read(uc: int, offset: int, size: int, data: int) -> Any:
     nbytes: Any = np.int64(size)
     if devices.has_divider and divider.FIRST <= address <= divider.CSR:
         now = _time_of_access(devices, machine, uc, offset)
-        if not divider.is_read_too_soon(devices.divider, address, now):
-            return divider.read(devices.divider, machine, address, now)
-    elif _may_take_shortcut(devices, machine, address, nbytes):
+        if divider.is_read_too_soon(devices.divider, address, now):
+            return call(devices.read, (uc, offset, nbytes, np.int64(0)))  # Python raises the fault
+        word = divider.read(devices.divider, machine, address, now)
+        divider.note_access(devices.divider, address)
+        return word
+    divider.note_access(devices.divider, address)
+    if _may_take_shortcut(devices, machine, address, nbytes):
         word = _read_word(devices, machine, address & -4)
         if word != _DECLINED:
             return word >> 8 * (address & 3) & (1 << 8 * nbytes) - 1
@@ -223,7 +227,7 @@ def on_write(uc: int, offset: int, size: int, value: int, data: int) -> None:
     nbytes: Any = np.int64(size)
     if devices.has_divider and divider.FIRST <= address < divider.CSR:
         divider.write(devices.divider, machine, address, value, _time_of_access(devices, machine, uc, offset))
-    elif not (
-        _may_take_shortcut(devices, machine, address, nbytes) and _write(devices, machine, address, nbytes, value)
-    ):
+        return
+    divider.note_access(devices.divider, address)
+    if not (_may_take_shortcut(devices, machine, address, nbytes) and _write(devices, machine, address, nbytes, value)):
         call(devices.write, (uc, offset, nbytes, value))

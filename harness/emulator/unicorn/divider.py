@@ -11,6 +11,7 @@ import numpy as np
 
 from harness.emulator import registers as r
 from harness.emulator.machine import STEP_BYTES, Machine
+from harness.emulator.pages import PAGE
 from harness.native import NativeRecord, at, compiled
 
 # Its registers: the unsigned dividend and divisor, the signed ones, the two results, and the status.
@@ -19,6 +20,8 @@ DIVISION_CYCLES = 8  # from the end of the store that starts a division
 TIMINGS = 251
 
 _DIVIDEND_WORD, _DIVISOR_WORD, _QUOTIENT_WORD, _REMAINDER_WORD, _DIRTY_WORD = range(r.DIVIDER, r.DIVIDER + 5)
+_SIO = 0xD000_0000  # the page of single-cycle registers that the divider lies in
+_LONGEST_WAIT = 2 + 2 * DIVISION_CYCLES  # in the meter's cycles: the store, and a wait that is all accesses to SIO
 _READY, _DIRTY = 1, 2  # in its CSR
 
 
@@ -65,6 +68,16 @@ def _is_busy(divider: Divider, now: int) -> bool:
 def is_read_too_soon(divider: Divider, address: int, now: int) -> bool:
     """Return whether a read at this time would give garbage on a chip."""
     return _QUOTIENT <= address < CSR and _is_busy(divider, now)
+
+
+@compiled
+def note_access(divider: Divider, address: int) -> None:
+    """Make a division last one cycle more after an access to SIO, for which the meter charges 2 and a chip takes 1.
+
+    The access moves the meter on by more than that, so a division that is over stays so.
+    """
+    if address & -PAGE == _SIO:
+        divider.ready_at = min(divider.ready_at + 1, divider.started_at + _LONGEST_WAIT)
 
 
 @compiled

@@ -47,7 +47,8 @@ def test_the_divider(mcu):
 
 
 @pytest.mark.parametrize(
-    ("function", "value"), [("after_8_nops", 14), ("after_4_branches", 14), ("after_restoring", 7)]
+    ("function", "value"),
+    [("after_8_nops", 14), ("after_8_loads", 14), ("after_4_branches", 14), ("after_restoring", 7)],
 )
 def test_the_dividers_result_is_there_after_eight_cycles_or_once_it_is_written(mcu, function, value):
     model = mcu.model(function, Input(np.uint32), 7)
@@ -56,9 +57,13 @@ def test_the_dividers_result_is_there_after_eight_cycles_or_once_it_is_written(m
     assert model.run([100] * 3).values.tolist() == [value] * 3
 
 
-@pytest.mark.parametrize(("function", "cycles"), [("after_7_nops", 7), ("after_3_branches", 6)])
+@pytest.mark.parametrize(
+    ("function", "cycles"),
+    [("after_7_nops", 7), ("after_7_loads", 7), ("after_7_polls", 7), ("after_7_stores", 7), ("after_3_branches", 6)],
+)
 def test_reading_the_dividers_result_sooner_is_a_fault(mcu, function, cycles):
     for _ in range(2):
+        mcu.register(0xD000_0014, harness.Register())  # GPIO_OUT_SET; a fault resets the rules
         with pytest.raises(Fault, match=f"(?s)after {cycles} of the 8 cycles.*in {function}"):
             mcu.call(function, 100, 7)
         mcu._chip.cpu.translator.translate(everything=True)

@@ -42,6 +42,11 @@ APART uint64_t divide(uint8_t is_signed, uint32_t dividend, uint32_t divisor) {
     }
 #define NOPS(count) ".rept " #count "\n nop\n .endr\n"
 #define BRANCHES(count) ".rept " #count "\n b 1f\n 1:\n .endr\n" /* of 2 cycles each, as the SDK waits */
+#define SIO(count, access) ".rept " #count "\n" access "\n .endr\n" /* of 1 cycle each on a chip */
+DIVIDE_AFTER(after_7_loads, SIO(7, "ldr %0, [%2, #0]"))
+DIVIDE_AFTER(after_8_loads, SIO(8, "ldr %0, [%2, #0]"))
+DIVIDE_AFTER(after_7_polls, SIO(7, "ldr %0, [%2, #0x78]"))
+DIVIDE_AFTER(after_7_stores, SIO(7, "str %0, [%2, #0x14]"))
 DIVIDE_AFTER(after_7_nops, NOPS(7))
 DIVIDE_AFTER(after_8_nops, NOPS(8))
 DIVIDE_AFTER(after_3_branches, BRANCHES(3))
