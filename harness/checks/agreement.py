@@ -42,7 +42,8 @@ def assert_agrees(
     `reference` takes one batch of raw values per Input and returns real values, one row per prediction; with `raw`,
     it returns raw ones. `decision` takes such values and returns one decision per row. A decision may differ where the
     reference is within `margin` of deciding so too, and up to `max_changed` others may. With no tolerance and no
-    decision, the outputs must be equal. The `options` are inputs, where, stream, seed, examples, effort and executor.
+    decision, the outputs must be equal. The `options` are inputs, where, stream, reset_every, seed, examples,
+    effort and executor.
 
     The reference may also be a .tflite or .onnx file, or an array with the expected outputs of the `inputs`. If it
     gives the outputs of the model's layers, those must agree too.

@@ -27,15 +27,18 @@ class Unconfirmed(HarnessError):
     """An input failed once, and passed when it was run again alone."""
 
 
-def confirmed_failure(trial: Trial, case: Batch, found: str, again: str, drawn: Sequence[str] = ()) -> Exception:
+def confirmed_failure(
+    trial: Trial, case: Batch, found: str, again: str, drawn: Sequence[str] = (), cause: MessageLines | None = None
+) -> Exception:
     """Run a failing case once more, alone, and return the exception to raise. That is `Unconfirmed` if it passes.
 
-    `found` and `again` are as for `failure`. `drawn` is what sensor strategies say that they drew for the case.
+    `found` and `again` are as for `failure`. `drawn` is what sensor strategies say that they drew for the case,
+    and `cause` takes the place of the `why` entry if the caller already knows it.
     """
     model = trial.model
     outcome = trial.run(case)
     outcome = audit(trial, case) or outcome
-    lines = [("sensor", description) for description in drawn]
+    lines = [("sensor", description) for description in drawn] + (cause or [])
     if isinstance(outcome, Fault):
         headline = f"{model.name} faults: {outcome.cause}"
         return failure(trial, headline, case, lines + fault_lines(outcome), found, again, fault=outcome)
@@ -52,7 +55,8 @@ def confirmed_failure(trial: Trial, case: Batch, found: str, again: str, drawn: 
     lines += trial.rule.diagnose(case, trial.stream)
     lines += _worst_error_seen(trial, outcome, row)
     lines += _scratch_advice(trial, case)
-    lines += labelled("why", explain_ruling(trial, tuple(array[: row + 1] for array in case), outcome))
+    if not cause:
+        lines += labelled("why", explain_ruling(trial, tuple(array[: row + 1] for array in case), outcome))
     return failure(trial, headline, case, lines, found, again)
 
 

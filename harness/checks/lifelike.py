@@ -3,7 +3,7 @@
 A check's own rows each start from the same state, with zeros in their buffers and on the stack. Here they first meet
 *dirt*: buffers and a stack that are full of a pattern, and buffers with the least alignment that their types allow.
 Then they run one after another with nothing undone, which is their *history*. `leaks` watches the heap meanwhile, and
-`counters` reaches beyond the history's end. `blame` finds out what a problem depends on.
+`ageing` reaches beyond the history's end. `blame` finds out what a problem depends on.
 """
 
 from dataclasses import replace
@@ -13,7 +13,8 @@ import numpy as np
 from harness.calling.conditions import PATTERNS, Conditions
 from harness.calling.values import Array
 from harness.checks import blame
-from harness.checks.counters import fail_if_counters_go_wrong
+from harness.checks.aged_rows import AgedRow
+from harness.checks.aged_streams import AgedStream
 from harness.checks.failure import confirmed_failure, failure
 from harness.checks.formatting import show
 from harness.checks.leaks import fail_if_heap_keeps_growing, fail_if_heap_ran_out, heap_end
@@ -142,12 +143,13 @@ def _run_each_kind_of_dirt(reruns: Reruns, picks: Array, conditions: Conditions)
 
 
 def _run_history(reruns: Reruns, affordable_rows: int) -> None:
-    """Run rows one after another. A stream is its own history, so of one only the heap is left to watch."""
+    """Run rows one after another. A stream is its own history, so of one only the heap and the counters are left."""
     trial = reruns.trial
     rehearsal = reruns.rehearsal
     end_of_heap = heap_end(rehearsal) if reruns.clean.heap_bytes is None else None
     if trial.stream:
         fail_if_heap_keeps_growing(reruns, Attempt(np.arange(len(reruns)), Conditions(heap_end=end_of_heap), True))
+        AgedStream.check(reruns, Conditions(), _highest_and_lowest(reruns))
         return
 
     # What `state=` names is put back before each row.
@@ -164,7 +166,7 @@ def _run_history(reruns: Reruns, affordable_rows: int) -> None:
         except NoRoom:
             continue
         fail_if_heap_keeps_growing(reruns, attempt, results)
-        fail_if_counters_go_wrong(reruns, conditions, extremes)
+        AgedRow.check(reruns, conditions, extremes)
         return
     # The board has no room to restore the state in a stream. Its own way of doing so still shows another order.
     _require_pass(reruns, Attempt(picks, Conditions(), False))

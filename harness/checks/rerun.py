@@ -68,7 +68,7 @@ class Reruns:
         self.rows = rows
         self.seconds = 0.0  # nominal ones, spent so far
         self.failing_sequence: Batch | None = None  # of a stream: the sample, up to a row that fails even when clean
-        self._steady = rehearsal.steady_outputs()
+        self.steady = rehearsal.steady_outputs()  # by their indices
         self._clean = self._run_clean()
 
     def __len__(self) -> int:
@@ -104,6 +104,19 @@ class Reruns:
 
     def assess(self, attempt: Attempt, outcome: Results | Fault) -> Problem | Results:
         """Return the first problem in the outcome of an attempt, or else the results."""
+        first = self.first_problem_besides_outputs(attempt, outcome)
+        if isinstance(outcome, Fault):
+            assert first is not None
+            return first
+        problems = [first] if first else []
+        clean = self._clean_outputs(attempt.picks)
+        for number, wrong in self._wrong_outputs(attempt, outcome, clean).items():
+            row = int(wrong.argmax())
+            problems.append(Problem(attempt, row, Symptom.OUTPUT, outcome, number, clean[number][row]))
+        return min(problems, key=_precedence, default=outcome)
+
+    def first_problem_besides_outputs(self, attempt: Attempt, outcome: Results | Fault) -> Problem | None:
+        """Return the first fault, error status or broken budget in the outcome of an attempt."""
         if isinstance(outcome, Fault):
             return Problem(attempt, outcome.row, Symptom.FAULT, outcome)
         problems = [
@@ -111,11 +124,7 @@ class Reruns:
             for symptom, failed in self._failures_besides_outputs(outcome).items()
             if failed.any()
         ]
-        clean = self._clean_outputs(attempt.picks)
-        for number, wrong in self._wrong_outputs(attempt, outcome, clean).items():
-            row = int(wrong.argmax())
-            problems.append(Problem(attempt, row, Symptom.OUTPUT, outcome, number, clean[number][row]))
-        return min(problems, key=lambda problem: (problem.row, problem.symptom.value), default=outcome)
+        return min(problems, key=_precedence, default=None)
 
     def drop_unrepeatable_outputs(self) -> bool:
         """Stop taking for steady the outputs that differ between clean runs, as from a random number generator.
@@ -132,9 +141,9 @@ class Reruns:
             return False
         if isinstance(again, Fault):
             return False
-        before = self._steady
-        self._steady = [n for n in before if not rows_with_other_bits(self.clean.outputs[n], again.outputs[n]).any()]
-        return self._steady != before
+        before = self.steady
+        self.steady = [n for n in before if not rows_with_other_bits(self.clean.outputs[n], again.outputs[n]).any()]
+        return self.steady != before
 
     def _failures_besides_outputs(self, results: Results) -> dict[Symptom, Array]:
         failures = {Symptom.BUDGET: self.trial.rule.over_budget(results)}
@@ -149,7 +158,7 @@ class Reruns:
             for number, output in enumerate(clean)
             if output.tobytes() != results.outputs[number].tobytes()
         }
-        wrong = {number: rows for number, rows in differing.items() if number in self._steady}
+        wrong = {number: rows for number, rows in differing.items() if number in self.steady}
         rule = self.trial.rule
         if wrong or not differing or rule.reference is None:
             return wrong
@@ -192,6 +201,10 @@ class Reruns:
             outcome = self.run(Attempt(picks, _CLEAN, True))
             return [] if isinstance(outcome, Fault) else outcome.outputs
         return [output.take(picks, 0) for output in self.clean.outputs]
+
+
+def _precedence(problem: Problem) -> tuple[int, int]:
+    return problem.row, problem.symptom.value
 
 
 def rows_with_other_bits(first: Array, second: Array) -> Array:

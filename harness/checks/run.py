@@ -45,6 +45,7 @@ def run_check(
     inputs: Any = None,
     where: Callable[..., Any] | None = None,
     stream: bool = False,
+    reset_every: int | None = None,
     seed: int | None = None,
     examples: int | None = None,
     effort: float = 1,
@@ -57,7 +58,12 @@ def run_check(
     """
     source = _source_of(inputs)
     _validate_options(source, where, stream, seed, examples, effort, executor)
+    if reset_every is not None:
+        require_whole_number("reset_every", reset_every, 1)
+        if not stream:
+            raise HarnessError("reset_every= is the length of a stream; pass stream=True too, or leave it out")
     trial = Trial(model, rule, source, stream, where, executor)
+    trial.reset_every = reset_every
     sweeps = isinstance(inputs, str) and inputs == "all"
     chooses_rows = sweeps or source is not Source.GIVEN
     effort *= context.effort
@@ -152,7 +158,7 @@ def _run_saved(trial: Trial, saved_as: str) -> None:
     assert saved is not None
     for rows in saved.inputs_of(saved_as):
         try:
-            case = trial.model.batches(*rows)
+            case = tuple(array[: trial.reset_every] for array in trial.model.batches(*rows))
         except HarnessError as error:
             raise HarnessError(
                 f"a failure saved in {saved.path} no longer fits ({error}); mend or delete its line"

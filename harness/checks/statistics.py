@@ -64,6 +64,7 @@ def assert_statistics(
     background: int | Sequence[int] = (),
     raw: bool = False,
     stream: bool = False,
+    reset_every: int | None = None,
     executor: Executor | None = None,
     **limits: float,
 ) -> Statistics:
@@ -108,6 +109,7 @@ def assert_statistics(
         lambda: _hold_to_limits(model, data, figures, limits),
         inputs=data if len(data) > 1 else data[0],
         stream=stream,
+        reset_every=reset_every,
         executor=executor,
     )
     return figures.statistics()

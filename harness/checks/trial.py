@@ -63,6 +63,7 @@ class Trial:
         self.stream = stream
         self.where = where
         self.executor = executor
+        self.reset_every: int | None = None  # the most rows of a stream before other code resets the firmware
         self.progress: Any = None  # a tqdm bar
         self.listener: CheckListener | None = None
         self.again = "inputs=None"  # the arguments that repeat this check, as source text

@@ -1,0 +1,175 @@
+"""Set the counters forward in a stream, whose outputs are meant to depend on the predictions before.
+
+A *window* is a short run of predictions at the ages around a counter's overflow. Its *control* is the same run a
+quarter of the counter's range later, where only the two highest bits differ. If both give the same, the overflow is
+harmless, as that of a ring's masked index is. Otherwise a real stream up to the overflow is held to the reference.
+Where that would take too long, the window is compared with the start of a real stream instead.
+
+An output that follows the counter all along, such as a sequence number or a total, is expected to wrap with it.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from harness.calling.values import Array
+from harness.checks.ageing import (
+    FIRST_HISTORY_SECONDS,
+    LONG_LEAD_IN_ROWS,
+    MOST_HISTORY_ROWS,
+    MOST_HISTORY_SECONDS,
+    SECOND_LOOK_SECONDS,
+    Ageing,
+)
+from harness.checks.counters import WARM_UP_ROWS, GrowingInteger
+from harness.checks.failure import confirmed_failure
+from harness.checks.rerun import Problem, Reruns, Symptom, rows_with_other_bits
+from harness.errors import Fault
+from harness.target.results import Results
+
+_OLDEST_AGE = 7 * 24 * 3600 * 1000  # a week at 1,000 predictions a second
+_LEAD_IN_ROWS = 64  # of a window, before the overflow
+_FEWEST_LEAD_IN_ROWS = 8
+_ROWS_FROM_OVERFLOW = 16  # of a window
+_OPTION = "pass reset_every=ROWS"
+
+
+class AgedStream(Ageing):
+    """Repeats one row or the whole sample, and requires that nothing breaks where a counter overflows."""
+
+    @classmethod
+    def _repetitions(
+        cls, reruns: Reruns, found: dict[int, list[GrowingInteger]]
+    ) -> Iterator[tuple[Array, list[GrowingInteger]]]:
+        """A repeated row makes sums grow, but only rows that differ show a ring that is written out of order."""
+        if found and len(reruns) > 1:
+            yield np.arange(len(reruns)), next(iter(found.values()))
+        yield from super()._repetitions(reruns, found)
+
+    def examine(self) -> None:
+        lead_in = max(self._affordable(_LEAD_IN_ROWS, FIRST_HISTORY_SECONDS), _FEWEST_LEAD_IN_ROWS)
+        oldest = min(self._reruns.trial.reset_every or _OLDEST_AGE, _OLDEST_AGE)
+        outcome, values = self._run_for_real(min(lead_in, oldest))
+        if self._breakdown(outcome):
+            return  # the sample's order is new, so it may be no valid sequence
+        self._follow(values)
+
+        for counter in sorted(self._counters, key=GrowingInteger.overflow):
+            overflow = counter.overflow()
+            if WARM_UP_ROWS <= overflow < oldest and self._matters(counter, self._window(overflow, lead_in)):
+                is_decided = self._judge_real_stream(counter, min(overflow + _ROWS_FROM_OVERFLOW, oldest))
+                if not is_decided:
+                    self._judge_window(counter)
+        # An index that nothing sets back leaves its array long before it overflows.
+        if len(self._picks) > 1 and oldest > lead_in:
+            outcome, _ = self._run_at(np.array([*range(WARM_UP_ROWS), oldest - 1]))
+            if self._breakdown(outcome):
+                self._real_stream(self._affordable(min(oldest, MOST_HISTORY_ROWS), MOST_HISTORY_SECONDS))
+
+    def _window(self, overflow: int, lead_in: int) -> Array:
+        """Return the ages of the warm-up and of a window."""
+        first = max(overflow - lead_in, WARM_UP_ROWS)
+        return np.array([*range(WARM_UP_ROWS), *range(first, overflow + _ROWS_FROM_OVERFLOW)])
+
+    def _breakdown(self, outcome: Results | Fault) -> Problem | None:
+        """Return the first fault, error status or broken budget."""
+        rows = outcome.row + 1 if isinstance(outcome, Fault) else len(outcome.counts)
+        return self._reruns.first_problem_besides_outputs(self._attempt(rows), outcome)
+
+    def _matters(self, counter: GrowingInteger, ages: Array) -> bool:
+        """Return whether a window breaks down, or gives other outputs than its control."""
+        outcome, values = self._run_at(ages)
+        if isinstance(outcome, Fault):
+            return True
+        # This spares a long real stream where a counter stops or starts again before it overflows.
+        self._require_on_course(ages[: len(ages) - _ROWS_FROM_OVERFLOW + 1], values)
+        if self._breakdown(outcome):
+            return True
+        if self._reruns.trial.rule.reference is None:
+            return False
+        control, _ = self._run_at(np.where(ages < WARM_UP_ROWS, ages, ages + counter.quarter_turn()))
+        return isinstance(control, Fault) or bool(self._differences(outcome, control))
+
+    def _differences(self, first: Results, second: Results) -> dict[int, Array]:
+        """Return which rows differ, for each steady output that has any."""
+        rows = {n: rows_with_other_bits(first.outputs[n], second.outputs[n]) for n in self._reruns.steady}
+        return {number: differs for number, differs in rows.items() if differs.any()}
+
+    def _real_stream(self, longest: int, overflow: int | None = None) -> Results | None:
+        """Run a real stream, and return its results. Raise if it breaks down, unless its rows may be to blame.
+
+        Sound firmware may refuse a sensor that is stuck, so one repeated row counts only from the overflow on.
+        """
+        for rows in self._growing_lengths(longest):
+            outcome, values = self._run_for_real(rows)
+            if problem := self._breakdown(outcome):
+                if len(self._picks) > 1 or (overflow is not None and problem.row >= overflow):
+                    raise self._real_failure(problem.row)
+                return None
+            self._follow(values)
+        assert not isinstance(outcome, Fault)
+        return outcome
+
+    def _judge_real_stream(self, counter: GrowingInteger, rows: int) -> bool:
+        """Raise if a real stream leaves its reference at the overflow. Return False if it cannot tell."""
+        if rows > self._affordable(MOST_HISTORY_ROWS, MOST_HISTORY_SECONDS):
+            return False
+        overflow = counter.overflow()
+        results = self._real_stream(rows, overflow)
+        if results is None or self._reruns.trial.rule.reference is None:
+            return True
+        try:
+            ruling = self._reruns.trial.rule.judge(self._reruns.batch(self._attempt(rows).picks), results, False)
+        except Exception:  # a reference may know only the test's own sequence
+            return False
+        if ruling.culprit is None:  # statistics judge no single row
+            return False
+        if not ruling.failed.any():
+            return True
+        row = int(ruling.failed.argmax())
+        if row < overflow or self._follows_counter(results, overflow, *ruling.culprit(row)):
+            return False
+        raise self._real_failure(row, counter)
+
+    def _follows_counter(self, results: Results, overflow: int, number: int, element: int) -> bool:
+        """Return whether an output element has left, by the overflow, the range that it had in the first half."""
+        output = results.outputs[number].reshape(len(results.counts), -1)[:, element]
+        return not output[: overflow // 2].min() <= output[overflow - 1] <= output[: overflow // 2].max()
+
+    def _judge_window(self, counter: GrowingInteger) -> None:
+        """Raise if a long window gives what the start of a real stream gives, but only up to the overflow."""
+        lead_in = max(self._affordable(LONG_LEAD_IN_ROWS, SECOND_LOOK_SECONDS / 2), _FEWEST_LEAD_IN_ROWS)
+        ages = self._window(counter.overflow(), lead_in)
+        turn = len(ages) - _ROWS_FROM_OVERFLOW  # the row that overflows
+        young = self._real_stream(len(ages))
+        if young is None:
+            return
+        up_to_turn, values = self._run_at(ages[: turn + 1])
+        if not isinstance(up_to_turn, Fault):
+            self._require_on_course(ages[: turn + 1], values)
+
+        old, _ = self._run_at(ages)
+        problem = self._breakdown(old)
+        if problem is None and not isinstance(old, Fault):
+            problem = self._first_new_difference(young, old, turn)
+        if problem and problem.row >= turn:  # an earlier one may come from the jump in age
+            self._look_for_limits(counter.overflow())
+            raise self._failure_at(ages, problem, [counter], _OPTION)
+
+    def _first_new_difference(self, young: Results, old: Results, turn: int) -> Problem | None:
+        """Return the first output that differs from row `turn` on, of those that had settled to being equal."""
+        problems = [
+            Problem(self._attempt(len(differs)), turn + int(differs[turn:].argmax()), Symptom.OUTPUT, old, number)
+            for number, differs in self._differences(young, old).items()
+            if differs[turn:].any() and not differs[turn // 2 : turn].any()
+        ]
+        first = min(problems, key=lambda problem: problem.row, default=None)
+        return first and replace(first, clean=young.outputs[first.output][first.row])
+
+    def _real_failure(self, row: int, suspect: GrowingInteger | None = None) -> Exception:
+        trial = self._reruns.trial
+        case = self._reruns.batch(self._attempt(row + 1).picks)
+        found = f"at prediction {row + 1:,}, with rows of the check repeated as one long sequence"
+        advice = self._advice([suspect] if suspect else self._counters, _OPTION)
+        return confirmed_failure(trial, case, found, trial.again, cause=advice)

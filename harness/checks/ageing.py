@@ -1,0 +1,176 @@
+"""Reach the predictions that lie beyond any history that can be run, by setting the firmware's counters forward.
+
+`counters` defines a counter and a prediction's age. What looks like a counter may also be an index that is set back
+before it gets far, and would break if it were set forward. So an integer is given up as soon as it leaves its course.
+
+`Ageing` is what all checks share. `aged_rows` and `aged_streams` decide what counts as going wrong.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import numpy as np
+
+from harness.calling.conditions import Conditions
+from harness.calling.values import Array
+from harness.checks.blame import failure_for
+from harness.checks.counters import WARM_UP_ROWS, GrowingInteger, find_counters, run_watching
+from harness.checks.formatting import MessageLines
+from harness.checks.rerun import Attempt, Problem, Reruns
+from harness.errors import CheckFailed, Fault
+from harness.target.capability import Capability
+from harness.target.results import Results
+
+# Real histories, in rows and in nominal seconds: the first that a counter must follow, and the longest.
+FIRST_HISTORY_ROWS = 300
+FIRST_HISTORY_SECONDS = 0.002
+MOST_HISTORY_ROWS = 1 << 18
+MOST_HISTORY_SECONDS = 5
+_MOST_HISTORY_BYTES = 32 << 20
+
+LONG_LEAD_IN_ROWS = 4096  # in which a variable that follows a counter from time to time can catch up with it
+SECOND_LOOK_SECONDS = 2  # for each attempt to explain away a problem that no real history reaches
+
+
+class _Astray(Exception):
+    """Some counters have left their course, and so are no counters."""
+
+    def __init__(self, names: set[str]) -> None:
+        self.names = names
+
+
+class Ageing(ABC):
+    """Repeats some rows, with all of their counters set forward together, since firmware may compare them."""
+
+    def __init__(self, reruns: Reruns, conditions: Conditions, picks: Array, counters: list[GrowingInteger]) -> None:
+        self._reruns = reruns
+        self._conditions = conditions
+        self._picks = picks  # the rows of the sample that are repeated, in this order
+        self._counters = counters
+
+    @classmethod
+    def check(cls, reruns: Reruns, conditions: Conditions, extremes: Sequence[int]) -> None:
+        """Raise if the model would go wrong once the counters have grown that these rows of the sample move.
+
+        `conditions` are those of the history. A board is left alone: reading all its RAM for each row takes too long.
+        """
+        target = reruns.rehearsal.target
+        if Capability.NO_LATENCY not in target.has or not target.image.has_debug:
+            return
+        with target.lock:
+            present = target.save_state()
+            try:
+                for picks, counters in cls._repetitions(reruns, find_counters(reruns, conditions, extremes)):
+                    cls._examine_those_on_course(reruns, conditions, picks, counters)
+            finally:
+                target.load_state(present)  # a fault resets the target, also one that is then put down to an index
+
+    @classmethod
+    def _repetitions(
+        cls, reruns: Reruns, found: dict[int, list[GrowingInteger]]
+    ) -> Iterator[tuple[Array, list[GrowingInteger]]]:
+        """Yield the rows to repeat, each time with the counters that they move."""
+        for pick, counters in found.items():
+            yield np.array([pick]), counters
+
+    @classmethod
+    def _examine_those_on_course(
+        cls, reruns: Reruns, conditions: Conditions, picks: Array, counters: list[GrowingInteger]
+    ) -> None:
+        """Examine some counters, and start again without any that turn out to be none."""
+        while counters:
+            try:
+                cls(reruns, conditions, picks, counters).examine()
+                return
+            except _Astray as astray:
+                counters = [counter for counter in counters if counter.name not in astray.names]
+
+    @abstractmethod
+    def examine(self) -> None:
+        """Raise a failure if a prediction goes wrong at some age, or `_Astray` if some counters are none."""
+
+    def _affordable(self, rows: int, seconds: float) -> int:
+        by_time = int(seconds / self._reruns.trial.seconds_per_further_row())
+        plan = self._reruns.rehearsal.bound.plan
+        return max(min(rows, by_time, _MOST_HISTORY_BYTES // (plan.row_bytes + plan.result.itemsize)), WARM_UP_ROWS)
+
+    def _growing_lengths(self, longest: int) -> Iterator[int]:
+        """Yield the lengths of real histories up to the longest, so that an index is soon seen to be set back."""
+        rows = 16 * FIRST_HISTORY_ROWS
+        while rows < longest:
+            yield rows
+            rows *= 16
+        yield longest
+
+    def _attempt(self, rows: int) -> Attempt:
+        return Attempt(np.resize(self._picks, rows), self._conditions, True)
+
+    def _run_for_real(self, rows: int) -> tuple[Results | Fault, list[Array]]:
+        """Run with no counter set, and return the outcome and each counter's values after each prediction."""
+        return run_watching(self._reruns, self._attempt(rows), [counter.region for counter in self._counters])
+
+    def _follow(self, values: list[Array]) -> None:
+        """Learn from a real history where each counter starts, and require that it has kept its course."""
+        self._counters = [
+            counter._replace(origin=int(after[0]) - counter.step)
+            for counter, after in zip(self._counters, values, strict=True)
+        ]
+        self._require_on_course(np.arange(len(values[0])), values)
+
+    def _run_at(self, ages: Array) -> tuple[Results | Fault, list[Array]]:
+        """Run one prediction at each age, and return what `_run_for_real` does."""
+        before = [counter.at(ages) for counter in self._counters]
+        for values, counter in zip(before, self._counters, strict=True):
+            values[0] = self._first_value(counter)
+        regions = [counter.region for counter in self._counters]
+        return run_watching(self._reruns, self._attempt(len(ages)), regions, before)
+
+    def _first_value(self, counter: GrowingInteger) -> int:
+        """Return what a counter holds in the model's own state, which its first prediction may treat specially."""
+        rehearsal = self._reruns.rehearsal
+        rehearsal.target.load_state(rehearsal.setup.start)
+        data = rehearsal.target.read_memory(counter.region.address, counter.region.dtype.itemsize)
+        return int.from_bytes(data, "little")
+
+    def _require_on_course(self, ages: Array, values: list[Array]) -> None:
+        astray = {
+            counter.name
+            for counter, after in zip(self._counters, values, strict=True)
+            if not np.array_equal(after[: len(ages)], counter.at(ages + 1))
+        }
+        if astray:
+            raise _Astray(astray)
+
+    def _look_for_limits(self, failing: int) -> None:
+        """Raise `_Astray` if a counter starts again at a round number, which a jump in age has passed unseen.
+
+        No other change excuses it, as an index that has left its array may write over the counter.
+        """
+        round_ages = {age for counter in self._counters for age in counter.round_ages()}
+        ages = [*range(WARM_UP_ROWS), *sorted(age for age in round_ages if WARM_UP_ROWS <= age < failing)]
+        tried = np.array(ages[: self._affordable(len(ages), SECOND_LOOK_SECONDS)])
+        outcome, values = self._run_at(tried)
+        if isinstance(outcome, Fault):
+            return
+        astray = set()
+        for counter, after in zip(self._counters, values, strict=True):
+            starts = [0, counter.step, counter.origin]
+            if np.isin(after[after != counter.at(tried + 1)], starts).any():
+                astray.add(counter.name)
+        if astray:
+            raise _Astray(astray)
+
+    def _advice(self, suspects: list[GrowingInteger], option: str) -> MessageLines:
+        """Return the lines of a message that say what grows. `option` is how a test promises a timely reset."""
+        advice = [("grows", f"{counter.name} by {counter.step:,} with each prediction") for counter in suspects]
+        return [*advice, ("remedy", f"let it wrap or stop safely; if other code sets it back in time, {option}")]
+
+    def _failure_at(self, ages: Array, problem: Problem, suspects: list[GrowingInteger], option: str) -> CheckFailed:
+        """Return the exception for a problem that `_run_at` has shown."""
+        names = " or ".join(counter.name for counter in suspects)
+        cause = f"how many predictions came before, through the variable {names}"
+        number = ages[problem.row] + 1
+        found = f"at prediction {number:,} of this input repeated, with the counting variables set forward to there"
+        advice = self._advice(suspects, option)
+        return failure_for(self._reruns, problem, self._picks, cause, advice, found, partial(self._run_at, ages))
