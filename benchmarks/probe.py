@@ -14,7 +14,7 @@ import harness
 from harness import Input, Output
 
 ROOT = Path(__file__).parents[1]
-ProbeStandIn = runpy.run_path(str(ROOT / "tests" / "probe_stand_in.py"))["ProbeStandIn"]
+ProbeStandIn = runpy.run_path(str(ROOT / "tests" / "support" / "probe_stand_in.py"))["ProbeStandIn"]
 ROWS = 50_000
 LATENCY_SECONDS = 0.001
 

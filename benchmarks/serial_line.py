@@ -15,7 +15,7 @@ import harness
 from harness import Input, Output
 
 ROOT = Path(__file__).parents[1]
-Relay = runpy.run_path(str(ROOT / "tests" / "relay.py"))["Relay"]
+Relay = runpy.run_path(str(ROOT / "tests" / "support" / "relay.py"))["Relay"]
 BAUD = 115_200
 
 
