@@ -214,7 +214,7 @@ class Binder(Packer):
         is_list = isinstance(value, list | tuple) and not pointer.is_reference
         items = value if is_list else [value]
         data = bytearray(target.size * len(items))
-        piece = Piece(form, data, kept=value.kept if isinstance(value, Instance) else None)
+        piece = Piece(form, data, item_type=target, kept=value.kept if isinstance(value, Instance) else None)
         self._layout.add(piece)
         for index, item in enumerate(items):
             self.pack(target, item, f"{what}[{index}]" if is_list else what, data, index * target.size)

@@ -33,6 +33,7 @@ class Piece:
     output: Column | None = None
     alignment: int = 8  # in bytes; the least that its buffer may be given
     is_blank: bool = False  # an Output or a Scratch whose first contents the test does not state
+    item_type: CType | None = None  # of the structs or pointers that its buffer holds
     kept: Kept | None = None  # the buffer from an earlier call of which it is a copy
 
     def link(self, pointer: InnerPointer) -> None:

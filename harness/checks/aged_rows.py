@@ -18,7 +18,7 @@ from harness.checks.ageing import (
     Ageing,
 )
 from harness.checks.blame import blamed_failure
-from harness.checks.counters import WARM_UP_ROWS
+from harness.checks.counters import WARM_UP_ROWS, GrowingInteger
 from harness.checks.rerun import Problem
 from harness.errors import Fault
 
@@ -103,6 +103,15 @@ class AgedRow(Ageing):
             return
 
         suspects = wrapping or self._counters
-        state = [variable.name for variable in self._conditions.restored] + [counter.name for counter in suspects]
         ages = np.array([*range(WARM_UP_ROWS), *lead_in])
-        raise self._failure_at(ages, problem, suspects, f"make the model with state={state}")
+        raise self._failure_at(ages, problem, suspects, self._state_option(suspects))
+
+    def _state_option(self, suspects: list[GrowingInteger]) -> str:
+        """Say how a test promises that other code sets these counters back."""
+        if not all(counter.state for counter in suspects):
+            return "name it in the model's state=, as in 'filter->count'"
+        pieces = self._reruns.rehearsal.bound.layout.pieces
+        state = [variable.name for variable in self._conditions.restored]
+        state += [pieces[number].form.name for number in sorted(self._conditions.renewed)]
+        state += [str(counter.state) for counter in suspects]
+        return f"make the model with state={list(dict.fromkeys(state))}"

@@ -55,7 +55,8 @@ class AgedStream(Ageing):
             return  # the sample's order is new, so it may be no valid sequence
         self._follow(values)
 
-        for counter in sorted(self._counters, key=GrowingInteger.overflow):
+        readings = [reading for counter in self._counters for reading in counter.readings()]
+        for counter in sorted(readings, key=GrowingInteger.overflow):
             overflow = counter.overflow()
             if WARM_UP_ROWS <= overflow < oldest and self._matters(counter, self._window(overflow, lead_in)):
                 is_decided = self._judge_real_stream(counter, min(overflow + _ROWS_FROM_OVERFLOW, oldest))
@@ -146,8 +147,10 @@ class AgedStream(Ageing):
         if young is None:
             return
         up_to_turn, values = self._run_at(ages[: turn + 1])
+        if isinstance(up_to_turn, Fault) and up_to_turn.row:  # a fault hides what the rows before it did
+            up_to_turn, values = self._run_at(ages[: up_to_turn.row])
         if not isinstance(up_to_turn, Fault):
-            self._require_on_course(ages[: turn + 1], values)
+            self._require_on_course(ages[: len(up_to_turn.counts)], values)
 
         old, _ = self._run_at(ages)
         problem = self._breakdown(old)

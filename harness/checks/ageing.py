@@ -15,7 +15,8 @@ import numpy as np
 from harness.calling.conditions import Conditions
 from harness.calling.values import Array
 from harness.checks.blame import failure_for
-from harness.checks.counters import WARM_UP_ROWS, GrowingInteger, find_counters, run_watching
+from harness.checks.counter_search import find_counters
+from harness.checks.counters import WARM_UP_ROWS, GrowingInteger, run_watching
 from harness.checks.formatting import MessageLines
 from harness.checks.rerun import Attempt, Problem, Reruns
 from harness.errors import CheckFailed, Fault
@@ -56,7 +57,7 @@ class Ageing(ABC):
         `conditions` are those of the history. A board is left alone: reading all its RAM for each row takes too long.
         """
         target = reruns.rehearsal.target
-        if Capability.NO_LATENCY not in target.has or not target.image.has_debug:
+        if Capability.NO_LATENCY not in target.has:
             return
         with target.lock:
             present = target.save_state()
@@ -129,9 +130,11 @@ class Ageing(ABC):
     def _first_value(self, counter: GrowingInteger) -> int:
         """Return what a counter holds in the model's own state, which its first prediction may treat specially."""
         rehearsal = self._reruns.rehearsal
+        (piece, start), dtype, _ = counter.region
+        if piece is not None:
+            return int.from_bytes(rehearsal.bound.layout.pieces[piece].data[start : start + dtype.itemsize], "little")
         rehearsal.target.load_state(rehearsal.setup.start)
-        data = rehearsal.target.read_memory(counter.region.address, counter.region.dtype.itemsize)
-        return int.from_bytes(data, "little")
+        return int.from_bytes(rehearsal.target.read_memory(start, dtype.itemsize), "little")
 
     def _require_on_course(self, ages: Array, values: list[Array]) -> None:
         astray = {
@@ -164,6 +167,11 @@ class Ageing(ABC):
     def _advice(self, suspects: list[GrowingInteger], option: str) -> MessageLines:
         """Return the lines of a message that say what grows. `option` is how a test promises a timely reset."""
         advice = [("grows", f"{counter.name} by {counter.step:,} with each prediction") for counter in suspects]
+        advice += [
+            ("type", f"no debug information describes {counter.name}, so it was taken as signed")
+            for counter in suspects
+            if counter.is_signed and not counter.has_type
+        ]
         return [*advice, ("remedy", f"let it wrap or stop safely; if other code sets it back in time, {option}")]
 
     def _failure_at(self, ages: Array, problem: Problem, suspects: list[GrowingInteger], option: str) -> CheckFailed:

@@ -1,6 +1,6 @@
-"""Find the firmware's counters, and read or write them around each prediction.
+"""Describe the firmware's counters, and read or write them around each prediction. `counter_search` finds them.
 
-A *counter* is an integer in a variable that moves by the same step in each prediction while one row is repeated: a
+A *counter* is an integer in memory that moves by the same step in each prediction while one row is repeated: a
 count of calls, a time stamp or a sum. A prediction's *age* is the number of predictions before it. A counter's value at
 any age follows from its step, so `ageing` can write that value and run the few predictions on either side of a wrap.
 """
@@ -12,29 +12,24 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from harness.calling.conditions import Conditions
 from harness.calling.layout import Column, Piece
 from harness.calling.plan import Form, Role, Within
 from harness.calling.values import Array, Input, Output
-from harness.checks.blame import name_in_source
 from harness.checks.rerun import Attempt, Reruns
-from harness.errors import Fault, NoRoom
-from harness.firmware.image import Image
-from harness.firmware.types import CType, TypeKind, number
+from harness.errors import Fault
+from harness.firmware.types import number
 from harness.target.rehearsal import Rehearsal
 from harness.target.results import Results
 
 WARM_UP_ROWS = 3  # at their true ages: one for what the first prediction sets up, and two to see equal steps
 
 _ROUND_PRIMES = (2, 3, 5, 7)  # the factors of limits such as 1 << 20, 44,100 and the milliseconds of a day
-_MOST_WATCHED_BYTES = 4 << 20  # of one section of RAM
-_MOST_MOVING_BYTES = 256  # that are looked up in the debug information
 
 
-class _Region(NamedTuple):
+class Region(NamedTuple):
     """Memory that is read after each row, or written before it, as unsigned integers."""
 
-    address: int
+    place: Within
     dtype: np.dtype[Any]
     shape: tuple[int, ...] = ()
 
@@ -42,10 +37,12 @@ class _Region(NamedTuple):
 class GrowingInteger(NamedTuple):
     """A counter: an integer that has moved by equal steps."""
 
-    name: str  # as a C expression
-    region: _Region
+    name: str  # as a C expression, or as an offset in bytes from a name or an address
+    state: str | None  # what `state=` takes in order to put it back, if it lies in something with a name
+    region: Region
     is_signed: bool
-    step: int  # for each prediction; negative if it counts down
+    has_type: bool  # if not, its size was measured, and its sign is a guess
+    step: int = 0  # for each prediction; negative if it counts down
     origin: int = 0  # its value at age 0, had it always moved so
 
     def at(self, ages: Array) -> Array:
@@ -58,6 +55,10 @@ class GrowingInteger(NamedTuple):
         half = 1 << 8 * self.region.dtype.itemsize - 1
         to_go = half - self.origin % half if self.step > 0 else self.origin % half + 1
         return [(distance - 1) // abs(self.step) for distance in (to_go, to_go + half)]
+
+    def readings(self) -> list["GrowingInteger"]:
+        """Return itself, or if its sign is unknown, itself as a signed and as an unsigned number."""
+        return [self._replace(is_signed=sign) for sign in ([self.is_signed] if self.has_type else [True, False])]
 
     def overflow(self) -> int:
         """Return the age of the first prediction in which it would leave the range of its own type."""
@@ -91,84 +92,22 @@ def _round_numbers() -> list[int]:
     return numbers
 
 
-def find_counters(reruns: Reruns, conditions: Conditions, picks: Sequence[int]) -> dict[int, list[GrowingInteger]]:
-    """Return the counters that each row moves, by the row. A row that moves them just as another does is left out."""
-    image = reruns.rehearsal.target.image
-    regions = [
-        _Region(section.address, np.dtype(np.uint8), (section.size,))
-        for section in image.sections
-        if section.in_ram and 0 < section.size <= _MOST_WATCHED_BYTES
-        if not any(word in section.name.lower() for word in ("stack", "heap"))
-    ]
-    if not regions:
-        return {}
-    picks = list(dict.fromkeys(picks))
-    try:
-        _, contents = run_watching(reruns, Attempt(np.repeat(picks, WARM_UP_ROWS), conditions, True), regions)
-    except NoRoom:
-        return {}
-    found: dict[int, list[GrowingInteger]] = {}
-    for index, pick in enumerate(picks):
-        counters = []
-        for region, content in zip(regions, contents, strict=False):  # a fault leaves none
-            counters += _counters_in(image, region.address, content[index * WARM_UP_ROWS :][:WARM_UP_ROWS])
-        if counters not in found.values():
-            found[pick] = counters
-    return found
-
-
-def _counters_in(image: Image, address: int, snapshots: Array) -> list[GrowingInteger]:
-    """Return the integers that move by equal steps through snapshots of the bytes at an address."""
-    moving = np.flatnonzero((snapshots[1:] != snapshots[:-1]).all(0))[:_MOST_MOVING_BYTES] + address
-    if not len(moving):
-        return []
-    counters = {}
-    for variable in image.variables():
-        inside = moving[(variable.address <= moving) & (moving < variable.address + variable.size)]
-        known = image.names.described(variable) if len(inside) else None
-        if known is None or known.type.size != variable.size:
-            continue
-        name = name_in_source(image, variable)
-        integers = (_integer_at(name, variable.address, known.type, byte) for byte in inside.tolist())
-        for path, start, dtype in filter(None, integers):
-            region = _Region(start, np.dtype(f"u{dtype.itemsize}"))
-            values = snapshots[:, region.address - address :][:, : region.dtype.itemsize].copy().view(region.dtype)
-            steps = np.diff(values[:, 0]).view(f"i{region.dtype.itemsize}")
-            if (steps == steps[0]).all():
-                counters[region.address] = GrowingInteger(path, region, dtype.kind == "i", int(steps[0]))
-    return list(counters.values())
-
-
-def _integer_at(path: str, address: int, ctype: CType, byte: int) -> tuple[str, int, np.dtype[Any]] | None:
-    """Return the expression, address and type of the integer that holds a byte, within the value at an address."""
-    if ctype.kind is TypeKind.ARRAY and ctype.target.size:
-        index = (byte - address) // ctype.target.size
-        return _integer_at(f"{path}[{index}]", address + index * ctype.target.size, ctype.target, byte)
-    if ctype.kind is TypeKind.STRUCT:
-        for field in ctype.fields.values():
-            if not field.bits and field.offset <= byte - address < field.offset + field.type.size:
-                return _integer_at(f"{path}.{field.name}", address + field.offset, field.type, byte)
-    if ctype.kind is TypeKind.NUMBER and ctype.dtype is not None and ctype.dtype.kind in "iu" and not ctype.enumerators:
-        return path, address, ctype.dtype
-    return None
-
-
 def run_watching(
-    reruns: Reruns, attempt: Attempt, regions: list[_Region], before: Sequence[Array] = ()
+    reruns: Reruns, attempt: Attempt, regions: list[Region], before: Sequence[Array] = ()
 ) -> tuple[Results | Fault, list[Array]]:
     """Run an attempt, and also return what each region holds after each row. A fault leaves no such values.
 
-    `before` has an array for each region, with the values to write there before each row.
+    `before` has an array for each of the first regions, with the values to write there before each row.
     """
     original = reruns.rehearsal
     names = [f"watched region {index}" for index in range(len(regions))]
     layout = original.bound.layout.copy()
-    layout.input_order = layout.input_order + names
+    layout.input_order = layout.input_order + names[: len(before)]
     layout.output_order = layout.output_order + names
-    for name, (address, dtype, shape) in zip(names, regions, strict=True):
+    for index, (name, (place, dtype, shape)) in enumerate(zip(names, regions, strict=True)):
         output = Output(dtype, shape)
-        form = Form(name, Role.OUTPUT, output.nbytes, within=Within(None, address))
-        if before:
+        form = Form(name, Role.OUTPUT, output.nbytes, within=place)
+        if index < len(before):
             column = Column(name, Input(dtype, shape), 0, number(dtype))
             layout.add(Piece(form._replace(role=Role.INPUT), bytes(output.nbytes), inputs=(column,)))
         layout.add(Piece(form, output=Column(name, output, 0, number(dtype))))

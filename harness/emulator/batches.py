@@ -186,6 +186,7 @@ class Batches:
 
     def report_use(self, last_run: LastRun, around: Surroundings) -> None:
         """Fill in what has been used since the last report, by rows that started in these surroundings."""
+        last_run.heap_start = around.heap[0] or self.chip.heap_start
         last_run.heap_bytes = self._heap_bytes
         last_run.extra_seconds = self._python_seconds
         self._python_seconds = 0.0

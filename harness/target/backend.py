@@ -33,6 +33,7 @@ class Setup:
 class LastRun:
     """What a target's last run has used, beside the figures of each row. A target fills in what it can tell."""
 
+    heap_start: int = 0  # its address, if it has any bytes
     heap_bytes: int | None = None
     stack_room: int | None = None  # the bytes that were free in the stack that the linker script reserves
     stubs: dict[str, int | None] = field(default_factory=dict)  # the stated cycles of each stub that ran, by name

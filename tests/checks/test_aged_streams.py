@@ -65,6 +65,8 @@ int watches_closely(int8_t x) { if (count_alike(x) > 20) __builtin_trap(); retur
 int settles(int8_t x) { return count_alike(x) ? x : 0; }
 uint16_t uses, slot; uint8_t is_used;
 int stops(int8_t x) { if (is_used && !uses) __builtin_trap(); is_used = 1; if (uses < 0xFFFF) uses++; return x; }
+uint32_t to_go = 20000;
+int reloads(int8_t x) { if (--to_go == 0) to_go = 20000; if (to_go > 20000) __builtin_trap(); return x; }
 int cycles(int8_t x) { if (slot > 9973) __builtin_trap(); if (++slot == 9973) slot = 0; return x; }
 """
 BYTE = Input(np.int8)
@@ -126,6 +128,7 @@ SOUND = [
     ("watches_closely", same),
     ("stops", same),
     ("cycles", same),
+    ("reloads", same),
 ]
 
 

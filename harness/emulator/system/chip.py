@@ -73,6 +73,11 @@ class System:
         return self._loop.sleep is not None
 
     @property
+    def heap_start(self) -> int:
+        """Where the heap began when sbrk last ran, or 0 if it never has."""
+        return self._loop.heap.start
+
+    @property
     def heap_bytes(self) -> int:
         """The largest that the heap was in the last run."""
         return self._loop.heap.most_bytes

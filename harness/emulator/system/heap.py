@@ -13,6 +13,7 @@ class Heap:
     """Follows the heap's size, by a breakpoint at sbrk and at each address that it returns to."""
 
     def __init__(self, cpu: Cpu, image: Image) -> None:
+        self.start = 0
         self.most_bytes = 0  # the largest that the heap has been in this run
         self._cpu = cpu
         self._sbrk = image.address_of("_sbrk") or image.address_of("sbrk")
@@ -41,7 +42,7 @@ class Heap:
         old_end = int(cpu.registers[cpu.isa.arguments[0]])
         if growth is None or old_end == _FAILED:
             return
-        start = around.heap[0] or old_end
+        start = self.start = around.heap[0] or old_end
         end = old_end + growth
         around.heap = (start, end)
         self.most_bytes = max(self.most_bytes, end - start)
