@@ -11,6 +11,8 @@ from harness.firmware.image import Image
 from harness.firmware.types import CType, TypeKind
 from harness.target.target import Target
 
+_REGION_BITS = 24  # a chip's memories lie at least 16 MiB apart
+
 
 def without_addresses(value: Any, ctype: CType | None) -> Any:
     """Return a value of a C type, or a batch of them, with each pointer replaced by whether it points anywhere."""
@@ -34,6 +36,15 @@ def passed_without_addresses(value: Any, parameter: CType | None) -> Any:
     if parameter is not None and parameter.kind is TypeKind.POINTER and not isinstance(value, int | np.integer):
         return without_addresses(value, parameter.target)
     return without_addresses(value, parameter)
+
+
+def may_be_address(image: Image, value: Any) -> bool:
+    """Return whether a number is an integer in the region of one of an image's sections, as a handle may be.
+
+    The lowest region does not count, since all small numbers lie there.
+    """
+    region = int(value) >> _REGION_BITS if isinstance(value, np.integer) else 0
+    return region > 0 and any(section.address >> _REGION_BITS == region for section in image.sections)
 
 
 def signature_of(image: Image | None, function: str) -> Signature | None:

@@ -11,18 +11,23 @@ from typing import Any
 import numpy as np
 
 from harness import timing
+from harness.calling.plan import Role
 from harness.firmware.image import Image
 from harness.firmware.target_kinds import TARGET_KINDS
+from harness.firmware.types import TypeKind
+from harness.gate.addresses import may_be_address
 from harness.gate.record import Build, Entry, Key, encode
 from harness.target.device import Device
 from harness.target.listening import Check, Source
 from harness.target.model import Model
+from harness.target.rehearsal import Rehearsal
 from harness.target.target import Target
 
 UNIT = "unit"
 STAND_INS = "set of stubs and register rules"
 GUESSES = "set of start-up guesses"
 _SOURCE = "source of rows"
+_CONSTANT = "constant "  # and then the name of a parameter
 
 
 def blank_entry(key: Key, device: Device, model: Model | None = None, check: Check | None = None) -> Entry:
@@ -50,6 +55,8 @@ def changes(old: Entry, new: Entry) -> Iterator[str]:
     for name in old.facts if old.from_format_1 else old.facts | new.facts:
         if name == STAND_INS and name not in old.facts:
             continue  # some baselines have no record of the stubs under plain calls
+        if name.startswith(_CONSTANT) and not (name in old.facts and name in new.facts):
+            continue  # a release may add or drop a parameter, and some baselines have no record of constants
         before = old.facts.get(name)
         after = new.facts.get(name)
         if before != after:
@@ -107,7 +114,25 @@ def _of_model(model: Model) -> dict[str, Any]:
         facts[f"{side} shape"] = [list(spec.shape) for spec in specs]
         facts[f"{side} scale"] = [_as_stored(spec.scale) for spec in specs]
         facts[f"{side} zero point"] = [_as_stored(spec.zero_point) for spec in specs]
+    if model.rehearsal:
+        facts |= {_CONSTANT + name: _as_stored(value) for name, value in _constant_numbers(model.rehearsal)}
     return facts
+
+
+def _constant_numbers(rehearsal: Rehearsal) -> Iterator[tuple[str, Any]]:
+    """Yield the numbers that a model passes by value, such as a mode or a length, with their parameters' names.
+
+    Buffers are left out, since they may hold what is new in a release, such as its weights.
+    """
+    layout = rehearsal.bound.layout
+    signature = layout.function.signature
+    types = dict(signature.parameters or ()) if signature else {}
+    for piece in layout.pieces:
+        ctype = types.get(piece.form.name)
+        if piece.form.role is Role.CONSTANT and ctype and ctype.kind is TypeKind.NUMBER:
+            value = np.frombuffer(piece.data, ctype.dtype, 1)[0]
+            if not may_be_address(rehearsal.target.image, value):
+                yield piece.form.name, value
 
 
 def _of_check(check: Check) -> dict[str, Any]:

@@ -81,6 +81,28 @@ def test_bounds_for_each_element_are_facts(releases, size):
     assert "its input range was" in project.text
 
 
+def with_mode(mode_on):
+    def test(mcu):
+        harness.assert_agrees(mcu.model("by_mode", Input(np.uint8), mode_on(mcu)), lambda x: x, inputs=ROWS)
+
+    return test
+
+
+def test_a_constant_that_asks_for_less_work_does_not_hide_a_slower_release(releases):
+    project = releases(with_mode(lambda mcu: 1))
+    project.test = with_mode(lambda mcu: 0)
+    assert not project.gate(top_turns=5000)
+    assert "its constant mode was 1, and is 0" in project.text
+    project.edit(lambda entry: entry["facts"].pop("constant mode"))
+    assert project.gate(stamp=1)
+
+
+def test_a_constant_that_holds_an_address_may_move(releases):
+    project = releases(with_mode(lambda mcu: mcu.call("locate", 0, Output(np.int32)).value))
+    project.test = with_mode(lambda mcu: mcu.call("locate", 0, Output(np.int32)).value + 4)
+    assert project.gate(stamp=1), project.text
+
+
 def test_stubs_under_plain_calls_are_facts(releases):
     project = releases(lambda mcu: mcu.call("predict", 1))
     assert project.gate(stamp=1)
