@@ -7,4 +7,5 @@ what it requires as a `rule.Rule`, and hands that to `run.run_check`. A new chec
 or from `explore`, which chooses between a sweep, the guided `search` and a Hypothesis strategy (`drawn`). A row that
 fails is made smaller by `shrink`, confirmed and described by `failure`, and traced to its line by `why`. If all rows
 pass, `lifelike` runs a `sample` of them again as a chip that has been running for a week would meet them.
+`leaks` and `ageing` reach further than those rows do.
 """

@@ -180,9 +180,7 @@ def _member_at(path: str, start: int, ctype: CType, byte: int) -> _Member | None
         return item and item._replace(is_in_array=True)
     if ctype.kind is TypeKind.STRUCT:
         fields = [field for field in ctype.fields.values() if 0 <= byte - start - field.offset < field.nbytes]
-        if any(field.bits for field in fields):
-            return _Member(path, start, None)
-        if len(fields) != 1:  # a union, or a flexible array
+        if len(fields) != 1 or fields[0].bits:  # a union, a flexible array or a bit-field
             return None
         return _member_at(f"{path}.{fields[0].name}", start + fields[0].offset, fields[0].type, byte)
     is_integer = ctype.kind is TypeKind.NUMBER and ctype.dtype is not None and ctype.dtype.kind in "iu"

@@ -32,7 +32,7 @@ struct state {
 struct state whole, *block;
 _Alignas(8) uint8_t arena[2000];
 union { float other[20]; struct state state; } either;
-void *_sbrk(int step) { static char *top = (char *)0x20008000; return (top += step) - step; }
+void *_sbrk(int step) { static char *top = (char *)0x20010000; return (top += step) - step; }
 
 IDIOM(goes_negative) { s->count = (uint32_t)s->count + 1; return s->count < 0 ? 0 : x; }
 IDIOM(times_out) { uint32_t before = s->now; s->now += 1024; return s->now > before ? x : 0; }
@@ -110,8 +110,41 @@ def test_failure_names_the_counter_and_its_remedy_works(target, place, described
         assert_agrees(model_of(target, "times_out", place), same, inputs=ROWS)
     entries = dict(caught.value.entries)
     assert f"{described if has_types(target) else bare} by" in entries["grows"]
+    assert [label for label, _ in caught.value.entries].count("grows") == 1
     state = eval(entries["remedy"].partition("state=")[2])
     assert assert_agrees(model_of(target, "times_out", place, state=state), same, inputs=ROWS).inputs_tried == len(ROWS)
+
+
+def test_counter_in_the_heap_is_named_by_its_place(target):
+    with pytest.raises(CheckFailed, match=r"(?s)0x20010000\+\d+ by 1,024.*name it in the model's\s+state="):
+        assert_agrees(model_of(target, "times_out", "heap"), same, inputs=ROWS)
+
+
+def test_buffer_starts_from_what_the_test_gave(compile_text):
+    source = "int expires(signed char x, unsigned *left) { return (*left)-- ? x : 0; }"
+    model = harness.Emulator(compile_text(source)).model("expires", Input(np.int8), [3_000_000])
+    with pytest.raises(CheckFailed, match="at prediction 3,000,001 "):
+        assert_agrees(model, same, inputs=ROWS)
+
+
+def test_bit_field_is_set_forward_without_its_neighbour(compile_text):
+    source = """
+    struct { unsigned gain : 8, calls : 24; } high = {1, 0};
+    struct { unsigned calls : 20, gain : 12; } low = {77, 1};
+    int wraps(signed char x) { return ++high.calls ? x * high.gain : 0; }
+    int counts(signed char x) { low.calls++; return x * low.gain; }
+    """
+    mcu = harness.Emulator(compile_text(source))
+    assert assert_agrees(mcu.model("counts", Input(np.int8)), same, inputs=ROWS).inputs_tried == len(ROWS)
+    with pytest.raises(CheckFailed, match=f"at prediction {2**24:,} "):
+        assert_agrees(mcu.model("wraps", Input(np.int8)), same, inputs=ROWS)
+
+
+def test_buffer_too_large_to_watch_leaves_the_variables_watched(compile_text):
+    source = "unsigned calls; int wraps(signed char x, char *table) { return ++calls ? x + table[0] : 0; }"
+    model = harness.Emulator(compile_text(source)).model("wraps", Input(np.int8), np.zeros(9 << 20, np.uint8))
+    with pytest.raises(CheckFailed, match="through the variable calls"):
+        assert_agrees(model, same, inputs=ROWS)
 
 
 def test_stream_tries_both_signs_of_a_counter_with_no_type(compile_text):

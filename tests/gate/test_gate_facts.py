@@ -9,6 +9,9 @@ from knobs import ROWS, agrees
 import harness
 from harness import Input, Output, timing
 from harness.firmware.boards import platform_named
+from harness.gate.addresses import may_be_address
+
+FLASH_AT_ZERO = "SECTIONS { .text 0 : { KEEP(*(.text*)) } }"
 
 
 @pytest.mark.parametrize(
@@ -95,6 +98,11 @@ def test_a_constant_that_asks_for_less_work_does_not_hide_a_slower_release(relea
     assert "its constant mode was 1, and is 0" in project.text
     project.edit(lambda entry: entry["facts"].pop("constant mode"))
     assert project.gate(stamp=1)
+
+
+def test_a_small_constant_is_no_address_where_flash_starts_at_zero(compile_text):
+    image = harness.Emulator(compile_text("int same(int x) { return x; }", script=FLASH_AT_ZERO)).image
+    assert not may_be_address(image, np.int32(4))
 
 
 def test_a_constant_that_holds_an_address_may_move(releases):
