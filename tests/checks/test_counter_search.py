@@ -110,7 +110,6 @@ def test_failure_names_the_counter_and_its_remedy_works(target, place, described
         assert_agrees(model_of(target, "times_out", place), same, inputs=ROWS)
     entries = dict(caught.value.entries)
     assert f"{described if has_types(target) else bare} by" in entries["grows"]
-    assert [label for label, _ in caught.value.entries].count("grows") == 1
     state = eval(entries["remedy"].partition("state=")[2])
     assert assert_agrees(model_of(target, "times_out", place, state=state), same, inputs=ROWS).inputs_tried == len(ROWS)
 
@@ -118,6 +117,14 @@ def test_failure_names_the_counter_and_its_remedy_works(target, place, described
 def test_counter_in_the_heap_is_named_by_its_place(target):
     with pytest.raises(CheckFailed, match=r"(?s)0x20010000\+\d+ by 1,024.*name it in the model's\s+state="):
         assert_agrees(model_of(target, "times_out", "heap"), same, inputs=ROWS)
+
+
+def test_counter_with_several_steady_bytes_is_one_counter(compile_text):
+    source = "unsigned now; int wraps(signed char x) { return (now += 257) < 257 ? 0 : x; }"
+    model = harness.Emulator(compile_text(source, flags=["-g0"])).model("wraps", Input(np.int8), returns=np.int32)
+    with pytest.raises(CheckFailed) as caught:
+        assert_agrees(model, same, inputs=ROWS)
+    assert [text for label, text in caught.value.entries if label == "grows"] == ["now by 257 with each prediction"]
 
 
 def test_buffer_starts_from_what_the_test_gave(compile_text):
