@@ -13,7 +13,7 @@ from harness.calling.conditions import Conditions
 from harness.calling.plan import Role, Within
 from harness.calling.values import MAX_BUFFER_BYTES, Array
 from harness.checks.blame import name_in_source
-from harness.checks.counters import WARM_UP_ROWS, GrowingInteger, Region, run_watching
+from harness.checks.counters import WARM_UP_ROWS, GrowingInteger, WatchedMemory, run_watching
 from harness.checks.rerun import Attempt, Reruns
 from harness.errors import Fault, NoRoom
 from harness.firmware.types import CType, TypeKind
@@ -63,7 +63,7 @@ def find_counters(reruns: Reruns, conditions: Conditions, picks: Sequence[int]) 
     return found
 
 
-def _areas(reruns: Reruns, conditions: Conditions) -> list[Region]:
+def _areas(reruns: Reruns, conditions: Conditions) -> list[WatchedMemory]:
     """Return the memory that lasts from one prediction to the next, as far as one call's buffers have room for it."""
     target = reruns.rehearsal.target
     pieces = reruns.rehearsal.bound.layout.pieces
@@ -86,14 +86,14 @@ def _areas(reruns: Reruns, conditions: Conditions) -> list[Region]:
     for place in sorted(sizes, key=sizes.__getitem__):
         room -= sizes[place]
         if sizes[place] and room >= 0:
-            areas.append(Region(place, _BYTE, (sizes[place],)))
+            areas.append(WatchedMemory(place, _BYTE, (sizes[place],)))
     return areas
 
 
 class _AreaSearch:
     """Finds the counters in one area, from what it held after each row of an attempt."""
 
-    def __init__(self, reruns: Reruns, attempt: Attempt, area: Region, snapshots: Array) -> None:
+    def __init__(self, reruns: Reruns, attempt: Attempt, area: WatchedMemory, snapshots: Array) -> None:
         self._reruns = reruns
         self._attempt = attempt
         self._piece, self._start = area.place
@@ -126,7 +126,7 @@ class _AreaSearch:
             wider = self._measured(byte, holder)
             if wider and wider.region.dtype.itemsize > 1:
                 return wider
-        region = Region(Within(self._piece, member.start), np.dtype(f"u{member.dtype.itemsize}"))
+        region = WatchedMemory(Within(self._piece, member.start), np.dtype(f"u{member.dtype.itemsize}"))
         state = member.path if self._piece is None else holder.state  # a buffer is put back only whole
         return GrowingInteger(member.path, state, region, is_signed=member.dtype.kind == "i", has_type=True)
 
@@ -159,13 +159,13 @@ class _AreaSearch:
         if start < holder.start or start + size > end:
             return None
         name = holder.name if size == holder.size else f"{holder.name}+{start - holder.start}"
-        region = Region(Within(self._piece, start), np.dtype(f"u{size}"))
+        region = WatchedMemory(Within(self._piece, start), np.dtype(f"u{size}"))
         return GrowingInteger(name, holder.state, region, is_signed=False, has_type=False)
 
     def _carries(self, lowest: int, count: int) -> bool:
         """Return whether the byte after `count` bytes gains one more if they are all ones than if they are zeros."""
-        written = Region(Within(self._piece, lowest), _BYTE, (count,))
-        following = Region(Within(self._piece, lowest + count), _BYTE)
+        written = WatchedMemory(Within(self._piece, lowest), _BYTE, (count,))
+        following = WatchedMemory(Within(self._piece, lowest + count), _BYTE)
         before = np.zeros((WARM_UP_ROWS, count), np.uint8)
         before[-1] = 0xFF
         outcome, values = run_watching(self._reruns, self._attempt, [written, following], [before])

@@ -26,7 +26,7 @@ WARM_UP_ROWS = 3  # at their true ages: one for what the first prediction sets u
 _ROUND_PRIMES = (2, 3, 5, 7)  # the factors of limits such as 1 << 20, 44,100 and the milliseconds of a day
 
 
-class Region(NamedTuple):
+class WatchedMemory(NamedTuple):
     """Memory that is read after each row, or written before it, as unsigned integers."""
 
     place: Within
@@ -39,7 +39,7 @@ class GrowingInteger(NamedTuple):
 
     name: str  # as a C expression, or as an offset in bytes from a name or an address
     state: str | None  # what `state=` takes in order to put it back, if it lies in something with a name
-    region: Region
+    region: WatchedMemory
     is_signed: bool
     has_type: bool  # if not, its size was measured, and its sign is a guess
     step: int = 0  # for each prediction; negative if it counts down
@@ -93,7 +93,7 @@ def _round_numbers() -> list[int]:
 
 
 def run_watching(
-    reruns: Reruns, attempt: Attempt, regions: list[Region], before: Sequence[Array] = ()
+    reruns: Reruns, attempt: Attempt, regions: list[WatchedMemory], before: Sequence[Array] = ()
 ) -> tuple[Results | Fault, list[Array]]:
     """Run an attempt, and also return what each region holds after each row. A fault leaves no such values.
 
