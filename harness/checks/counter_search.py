@@ -5,6 +5,7 @@ without `-g`, in the heap or in an arena, the integer's size is measured: a carr
 """
 
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +16,8 @@ from harness.calling.values import MAX_BUFFER_BYTES, Array
 from harness.checks.blame import name_in_source
 from harness.checks.counters import WARM_UP_ROWS, GrowingInteger, WatchedMemory, run_watching
 from harness.checks.rerun import Attempt, Reruns
-from harness.errors import Fault, NoRoom
+from harness.errors import Fault
+from harness.firmware.symbols import Symbol
 from harness.firmware.types import CType, TypeKind
 
 _MOST_CANDIDATES = 256  # bytes of one area that are looked up or measured
@@ -48,10 +50,7 @@ def find_counters(reruns: Reruns, conditions: Conditions, picks: Sequence[int]) 
     if not areas:
         return {}
     picks = list(dict.fromkeys(picks))
-    try:
-        _, contents = run_watching(reruns, Attempt(np.repeat(picks, WARM_UP_ROWS), conditions, True), areas)
-    except NoRoom:
-        return {}
+    _, contents = run_watching(reruns, Attempt(np.repeat(picks, WARM_UP_ROWS), conditions, True), areas)
     found: dict[int, list[GrowingInteger]] = {}
     for index, pick in enumerate(picks):
         attempt = Attempt(np.full(WARM_UP_ROWS, pick), conditions, True)
@@ -130,6 +129,10 @@ class _AreaSearch:
         state = member.path if self._piece is None else holder.state  # a buffer is put back only whole
         return GrowingInteger(member.path, state, region, is_signed=member.dtype.kind == "i", has_type=True)
 
+    @cached_property
+    def _variables(self) -> list[Symbol]:
+        return self._reruns.rehearsal.target.image.variables()
+
     def _holder_of(self, byte: int) -> _Holder:
         size = self._snapshots.shape[1]
         if self._piece is not None:
@@ -141,7 +144,7 @@ class _AreaSearch:
             whole = item if size < 2 * item.size else CType(name, TypeKind.ARRAY, size, item=item)
             return _Holder(name, 0, size, whole, name)
         image = self._reruns.rehearsal.target.image
-        for variable in image.variables():
+        for variable in self._variables:
             if variable.address <= byte < variable.address + variable.size <= self._start + size:
                 known = image.names.described(variable)
                 ctype = known.type if known and known.type.size == variable.size else None
