@@ -4,6 +4,7 @@
 without `-g`, in the heap or in an arena, the integer's size is measured: a carry runs through all of its bytes.
 """
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -20,7 +21,7 @@ from harness.errors import Fault
 from harness.firmware.symbols import Symbol
 from harness.firmware.types import CType, TypeKind
 
-_MOST_CANDIDATES = 256  # bytes of one area that are looked up or measured
+_MOST_CANDIDATES = 256  # bytes that are looked at in one array, or in one holder where no type divides it
 _WIDEST_BYTES = 8
 _BYTE = np.dtype(np.uint8)
 
@@ -41,7 +42,7 @@ class _Member(NamedTuple):
     path: str  # as a C expression
     start: int
     dtype: np.dtype[Any] | None  # None if it is no integer
-    is_in_array: bool = False
+    array_end: int | None = None  # of the outermost array that it lies in
 
 
 def find_counters(reruns: Reruns, conditions: Conditions, picks: Sequence[int]) -> dict[int, list[GrowingInteger]]:
@@ -99,12 +100,9 @@ class _AreaSearch:
         self._snapshots = snapshots
 
     def counters(self) -> Iterator[GrowingInteger]:
-        # Whatever a counter's size, the lowest of its bytes that moves at all does so by equal steps.
-        byte_steps = np.diff(self._snapshots, axis=0)
-        is_steady = (byte_steps == byte_steps[0]).all(0) & (byte_steps[0] != 0)
         done = 0  # the end of the last integer
-        for byte in (np.flatnonzero(is_steady)[:_MOST_CANDIDATES] + self._start).tolist():
-            if byte < done or (counter := self._integer_at(byte)) is None:
+        for byte, holder, member in self._candidates():
+            if byte < done or (counter := self._integer_at(byte, holder, member)) is None:
                 continue
             (_, start), dtype, _ = counter.region
             done = start + dtype.itemsize
@@ -113,15 +111,30 @@ class _AreaSearch:
             if (steps == steps[0]).all():
                 yield counter._replace(step=int(steps[0]))
 
-    def _integer_at(self, byte: int) -> GrowingInteger | None:
+    def _candidates(self) -> Iterator[tuple[int, _Holder, _Member | None]]:
+        """Yield the bytes that move by equal steps, as the lowest moving byte of any counter does, with their places.
+
+        A long array of sums is cut short, so that it takes neither long nor the turn of what lies behind it.
+        """
+        byte_steps = np.diff(self._snapshots, axis=0)
+        left = np.flatnonzero((byte_steps == byte_steps[0]).all(0) & (byte_steps[0] != 0)) + self._start
+        taken: Counter[int] = Counter()  # by the end of an array or a holder
+        while len(left):
+            byte = int(left[0])
+            holder = self._holder_of(byte)
+            member = _member_at(holder.name, holder.start, holder.ctype, byte) if holder.ctype else None
+            yield byte, holder, member
+            end = (member.array_end or byte + 1) if member else holder.start + holder.size
+            taken[end] += 1
+            left = left[1:] if taken[end] < _MOST_CANDIDATES else left[np.searchsorted(left, end) :]
+
+    def _integer_at(self, byte: int, holder: _Holder, member: _Member | None) -> GrowingInteger | None:
         """Return the integer that holds a byte, with no step yet, or None if the byte is part of something else."""
-        holder = self._holder_of(byte)
-        member = _member_at(holder.name, holder.start, holder.ctype, byte) if holder.ctype else None
         if member is None:
             return self._measured(byte, holder)
         if member.dtype is None:
             return None
-        if member.is_in_array and member.dtype.itemsize == 1:  # an array of bytes may be an arena
+        if member.array_end and member.dtype.itemsize == 1:  # an array of bytes may be an arena
             wider = self._measured(byte, holder)
             if wider and wider.region.dtype.itemsize > 1:
                 return wider
@@ -150,7 +163,8 @@ class _AreaSearch:
                 ctype = known.type if known and known.type.size == variable.size else None
                 name = name_in_source(image, variable)
                 return _Holder(name, variable.address, variable.size, ctype, name)
-        return _Holder(f"{self._start:#010x}", self._start, size)
+        end = min([self._start + size, *(variable.address for variable in self._variables if variable.address > byte)])
+        return _Holder(f"{self._start:#010x}", self._start, end - self._start)
 
     def _measured(self, lowest: int, holder: _Holder) -> GrowingInteger | None:
         """Return the integer of which `lowest` is the lowest byte that moves, with the size that its carries show."""
@@ -180,7 +194,7 @@ def _member_at(path: str, start: int, ctype: CType, byte: int) -> _Member | None
     if ctype.kind is TypeKind.ARRAY and ctype.target.size:
         index = (byte - start) // ctype.target.size
         item = _member_at(f"{path}[{index}]", start + index * ctype.target.size, ctype.target, byte)
-        return item and item._replace(is_in_array=True)
+        return item and item._replace(array_end=start + ctype.size)
     if ctype.kind is TypeKind.STRUCT:
         fields = [field for field in ctype.fields.values() if 0 <= byte - start - field.offset < field.nbytes]
         if len(fields) != 1 or fields[0].bits:  # a union, a flexible array or a bit-field

@@ -127,6 +127,23 @@ def test_counter_with_several_steady_bytes_is_one_counter(compile_text):
     assert [text for label, text in caught.value.entries if label == "grows"] == ["now by 257 with each prediction"]
 
 
+@pytest.mark.parametrize(
+    ("flag", "variables"),
+    [
+        ("-g", "struct { unsigned sums[300], calls; } s;\n#define sums s.sums\n#define calls s.calls"),
+        ("-g0", "unsigned sums[300] = {1}; unsigned calls = 1;"),
+        ("-g0", '__asm__(".data; sums: .space 1200; .text"); extern unsigned sums[]; unsigned calls = 1;'),
+    ],
+    ids=["in one struct", "with no types", "with no variable"],
+)
+def test_array_of_growing_sums_does_not_hide_the_counter_behind_it(compile_text, flag, variables):
+    source = f"""{variables}
+    int wraps(signed char x) {{ for (int i = 0; i < 300; i++) sums[i] += 2; return ++calls ? x : 0; }}"""
+    model = harness.Emulator(compile_text(source, flags=[flag])).model("wraps", Input(np.int8), returns=np.int32)
+    with pytest.raises(CheckFailed, match="calls by 1 with each prediction"):
+        assert_agrees(model, same, inputs=ROWS)
+
+
 def test_buffer_starts_from_what_the_test_gave(compile_text):
     source = "int expires(signed char x, unsigned *left) { return (*left)-- ? x : 0; }"
     model = harness.Emulator(compile_text(source)).model("expires", Input(np.int8), [3_000_000])
