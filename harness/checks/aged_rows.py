@@ -4,8 +4,6 @@ A counter that affects no output, status or budget passes at any age. A problem 
 repeats it, or if no index could have caused it.
 """
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from harness.checks.ageing import (
@@ -21,6 +19,7 @@ from harness.checks.blame import blamed_failure
 from harness.checks.counters import WARM_UP_ROWS, GrowingInteger
 from harness.checks.rerun import Problem
 from harness.errors import Fault
+from harness.target.results import Results
 
 _OLDEST_AGE = (1 << 32) + 1  # a week at 7,000 predictions a second, and enough to wrap 32 bits
 _WAYPOINTS = [1 << bits for bits in range(8, 33, 4)]  # ages on the way there, at which an index would go astray
@@ -34,13 +33,11 @@ class AgedRow(Ageing):
         self._run_history(self._affordable(FIRST_HISTORY_ROWS, FIRST_HISTORY_SECONDS))
         wraps = {wrap for counter in self._counters for wrap in counter.wraps()}
         stops = wraps | {waypoint for waypoint in _WAYPOINTS if waypoint < max(wraps)}
-        near_stops = {stop + offset for stop in stops for offset in (-1, 0, 1)}
+        near_stops = {stop + offset for stop in stops for offset in (-1, 0, 1)} | self._ages_near_turns()
         ages = sorted(age for age in near_stops if WARM_UP_ROWS <= age <= _OLDEST_AGE)
-        problem = self._problem_at(ages)
-        if problem is None or problem.row < WARM_UP_ROWS:
+        age = self._youngest_failing(ages)
+        if age is None:
             return
-        index = problem.row - WARM_UP_ROWS
-        age = self._youngest_failing(ages[index - 1] if index else WARM_UP_ROWS - 1, ages[index])
 
         longest = self._affordable(min(age + 1, MOST_HISTORY_ROWS), MOST_HISTORY_SECONDS)
         for rows in self._growing_lengths(longest):
@@ -48,50 +45,27 @@ class AgedRow(Ageing):
         if age >= longest:  # otherwise, a real history has shown that nothing goes wrong there
             self._fail_if_no_index_explains(age)
 
+    def _problem_in(self, outcome: Results | Fault) -> Problem | None:
+        problem = self._reruns.assess(self._attempt_of(outcome), outcome)
+        return problem if isinstance(problem, Problem) else None
+
     def _run_history(self, rows: int) -> None:
         """Repeat the row with no counter set. A problem here is a real one."""
         outcome, values = self._run_for_real(rows)
-        problem = self._reruns.assess(self._attempt(rows), outcome)
-        if isinstance(problem, Problem):
+        if problem := self._problem_in(outcome):
             raise blamed_failure(self._reruns, problem)
         self._follow(values)
 
-    def _problem_at(self, later_ages: Sequence[int]) -> Problem | None:
-        """Run the warm-up and then these ages, and return the first problem."""
-        ages = np.array([*range(WARM_UP_ROWS), *later_ages])
-        outcome, values = self._run_at(ages)
-        problem = self._reruns.assess(self._attempt(len(ages)), outcome)
-        if not isinstance(problem, Problem):
-            self._require_on_course(ages, values)
-            return None
-        if not isinstance(outcome, Fault):
-            # The row that goes wrong may itself set a counter back. That only excuses it if it follows a jump in age.
-            follows_jump = problem.row > 0 and ages[problem.row] - ages[problem.row - 1] > 1
-            self._require_on_course(ages[: problem.row + 1 if follows_jump else problem.row], values)
-        elif problem.row > WARM_UP_ROWS:  # a fault hides what the rows before it did
-            return self._problem_at(later_ages[: problem.row - WARM_UP_ROWS]) or problem
-        return problem
-
-    def _youngest_failing(self, passing: int, failing: int) -> int:
-        """Halve the way between an age that passes and one that fails, down to neighbours."""
-        while failing - passing > 1:
-            middle = (passing + failing) // 2
-            if self._problem_at([middle]):
-                failing = middle
-            else:
-                passing = middle
-        return failing
-
     def _fail_if_no_index_explains(self, age: int) -> None:
-        """Raise for a problem at an age that no real history reaches, if a counter wraps there or it is out of RAM.
+        """Raise for a problem at an age that no real history reaches, if that is a wrap or a turn, or is out of RAM.
 
         An index that was set forward too far fails once it leaves its array, which is at a smaller age than RAM has
-        bytes, and for no reason of its type.
+        bytes, and for no reason that its type or the code gives.
         """
         image = self._reruns.rehearsal.target.image
         ram_bytes = sum(section.size for section in image.sections if section.in_ram)
         wrapping = [counter for counter in self._counters if {age - 1, age} & set(counter.wraps())]
-        if not wrapping and age <= max(ram_bytes, MOST_HISTORY_ROWS):
+        if not wrapping and age not in self._ages_near_turns() and age <= max(ram_bytes, MOST_HISTORY_ROWS):
             return
         lead_in = range(max(age - _LEAD_IN_ROWS, WARM_UP_ROWS), age + 1)
         problem = self._problem_at(lead_in)

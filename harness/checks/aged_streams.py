@@ -1,5 +1,7 @@
 """Set the counters forward in a stream, whose outputs are meant to depend on the predictions before.
 
+At a turn, which `turns` defines, the stream must not break down, and at an early one it is held to the reference.
+
 A *window* is a short run of predictions at the ages around a counter's overflow. Its *control* is the same run a
 quarter of the counter's range later, where only the two highest bits differ. If both give the same, the overflow is
 harmless, as that of a ring's masked index is. Otherwise a real stream up to the overflow is held to the reference.
@@ -8,11 +10,11 @@ Where that would take too long, the window is compared with the start of a real 
 An output that follows the counter all along, such as a sequence number or a total, is expected to wrap with it.
 """
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 
+from harness.calling.conditions import Conditions
 from harness.calling.values import Array
 from harness.checks.ageing import (
     FIRST_HISTORY_SECONDS,
@@ -21,62 +23,111 @@ from harness.checks.ageing import (
     MOST_HISTORY_SECONDS,
     SECOND_LOOK_SECONDS,
     Ageing,
+    Repetition,
 )
 from harness.checks.counters import WARM_UP_ROWS, GrowingInteger
 from harness.checks.failure import confirmed_failure
 from harness.checks.rerun import Problem, Reruns, Symptom, rows_with_other_bits
+from harness.checks.rule import Ruling
 from harness.errors import Fault
+from harness.target.listening import Source
 from harness.target.results import Results
 
 _OLDEST_AGE = 7 * 24 * 3600 * 1000  # a week at 1,000 predictions a second
 _LEAD_IN_ROWS = 64  # of a window, before the overflow
 _FEWEST_LEAD_IN_ROWS = 8
-_ROWS_FROM_OVERFLOW = 16  # of a window
+_ROWS_FROM_TURN = 16  # of a window, from its turn or its overflow on
 _OPTION = "pass reset_every=ROWS"
 
 
 class AgedStream(Ageing):
-    """Repeats one row or the whole sample, and requires that nothing breaks where a counter overflows."""
+    """Repeats one row or the whole sample, and requires that nothing breaks at a turn or an overflow."""
 
     @classmethod
-    def _repetitions(
-        cls, reruns: Reruns, found: dict[int, list[GrowingInteger]]
-    ) -> Iterator[tuple[Array, list[GrowingInteger]]]:
+    def _repetitions(cls, reruns: Reruns, single_rows: list[Repetition]) -> list[Repetition]:
         """A repeated row makes sums grow, but only rows that differ show a ring that is written out of order."""
-        if found and len(reruns) > 1:
-            yield np.arange(len(reruns)), next(iter(found.values()))
-        yield from super()._repetitions(reruns, found)
+        if single_rows and len(reruns) > 1:
+            return [single_rows[0]._replace(picks=np.arange(len(reruns))), *single_rows]
+        return single_rows
+
+    @classmethod
+    def _examine_those_on_course(cls, reruns: Reruns, conditions: Conditions, repetition: Repetition) -> None:
+        if len(repetition.picks) > 1:
+            cls(reruns, conditions, repetition).judge_early_turns()
+        super()._examine_those_on_course(reruns, conditions, repetition)
 
     def examine(self) -> None:
         lead_in = max(self._affordable(_LEAD_IN_ROWS, FIRST_HISTORY_SECONDS), _FEWEST_LEAD_IN_ROWS)
-        oldest = min(self._reruns.trial.reset_every or _OLDEST_AGE, _OLDEST_AGE)
+        oldest = self._oldest_age()
         outcome, values = self._run_for_real(min(lead_in, oldest))
-        if self._breakdown(outcome):
+        if self._problem_in(outcome):
             return  # the sample's order is new, so it may be no valid sequence
         self._follow(values)
+        self._pass_turns(oldest)
 
         readings = [reading for counter in self._counters for reading in counter.readings()]
         for counter in sorted(readings, key=GrowingInteger.overflow):
             overflow = counter.overflow()
             if WARM_UP_ROWS <= overflow < oldest and self._matters(counter, self._window(overflow, lead_in)):
-                is_decided = self._judge_real_stream(counter, min(overflow + _ROWS_FROM_OVERFLOW, oldest))
+                is_decided = self._judge_real_stream(counter, min(overflow + _ROWS_FROM_TURN, oldest))
                 if not is_decided:
                     self._judge_window(counter)
-        # An index that nothing sets back leaves its array long before it overflows.
-        if len(self._picks) > 1 and oldest > lead_in:
-            outcome, _ = self._run_at(np.array([*range(WARM_UP_ROWS), oldest - 1]))
-            if self._breakdown(outcome):
-                self._real_stream(self._affordable(min(oldest, MOST_HISTORY_ROWS), MOST_HISTORY_SECONDS))
+
+    def _oldest_age(self) -> int:
+        return min(self._reruns.trial.reset_every or _OLDEST_AGE, _OLDEST_AGE)
+
+    def judge_early_turns(self) -> None:
+        """Raise if a real stream leaves its reference just at one of the first turns, as where a ring starts again.
+
+        Outside a search, the sample's order may be no valid sequence, so all of it must have passed before the turn.
+        """
+        trial = self._reruns.trial
+        passed = {Source.SEARCH: 0, Source.STRATEGY: len(self._picks), Source.GIVEN: trial.summary.inputs_tried}
+        longest = min(self._long_lead_in() + _ROWS_FROM_TURN, self._oldest_age())
+        turns = [turn for turn in self._compared_at if passed[trial.source] < turn < longest]
+        if not turns or trial.rule.reference is None:
+            return
+        outcome = self._reruns.run(self._attempt(min(max(turns) + _ROWS_FROM_TURN, longest)))
+        ruling = None if isinstance(outcome, Fault) else self._ruling_on(outcome)
+        if ruling is None or not ruling.failed.any():
+            return
+        row = int(ruling.failed.argmax())
+        if any(0 <= row - turn < _ROWS_FROM_TURN and not self._follows_counter(ruling, turn) for turn in turns):
+            raise self._real_failure(row)
+
+    def _pass_turns(self, oldest: int) -> None:
+        """Raise if the stream breaks down at a turn, or at the oldest age, as with an index that nothing sets back.
+
+        Outputs may change at a turn, since that is what it is for.
+        """
+        ages = sorted(age for age in self._ages_near_turns() | {oldest - 1} if WARM_UP_ROWS <= age < oldest)
+        if len(self._picks) == 1:  # sound firmware may refuse a sensor that is stuck, so this only looks for indices
+            self._problem_at(ages)
+            return
+        age = self._youngest_failing(ages)
+        if age is None:
+            return
+        longest = self._affordable(min(age + 1, MOST_HISTORY_ROWS), MOST_HISTORY_SECONDS)
+        self._real_stream(longest)
+        if age < longest:
+            return
+        window = self._window(age, self._long_lead_in())
+        problem = self._problem_at(window[WARM_UP_ROWS:].tolist())
+        if problem and window[problem.row] == age:  # an earlier one may come from the jump in age
+            self._look_for_limits(age)
+            raise self._failure_at(window, problem, self._counters, _OPTION)
+
+    def _long_lead_in(self) -> int:
+        return max(self._affordable(LONG_LEAD_IN_ROWS, SECOND_LOOK_SECONDS / 2), _FEWEST_LEAD_IN_ROWS)
 
     def _window(self, overflow: int, lead_in: int) -> Array:
         """Return the ages of the warm-up and of a window."""
         first = max(overflow - lead_in, WARM_UP_ROWS)
-        return np.array([*range(WARM_UP_ROWS), *range(first, overflow + _ROWS_FROM_OVERFLOW)])
+        return np.array([*range(WARM_UP_ROWS), *range(first, overflow + _ROWS_FROM_TURN)])
 
-    def _breakdown(self, outcome: Results | Fault) -> Problem | None:
-        """Return the first fault, error status or broken budget."""
-        rows = outcome.row + 1 if isinstance(outcome, Fault) else len(outcome.counts)
-        return self._reruns.first_problem_besides_outputs(self._attempt(rows), outcome)
+    def _problem_in(self, outcome: Results | Fault) -> Problem | None:
+        """A stream *breaks down* by a fault, an error status or a broken budget."""
+        return self._reruns.first_problem_besides_outputs(self._attempt_of(outcome), outcome)
 
     def _matters(self, counter: GrowingInteger, ages: Array) -> bool:
         """Return whether a window breaks down, or gives other outputs than its control."""
@@ -84,8 +135,8 @@ class AgedStream(Ageing):
         if isinstance(outcome, Fault):
             return True
         # This spares a long real stream where a counter stops or starts again before it overflows.
-        self._require_on_course(ages[: len(ages) - _ROWS_FROM_OVERFLOW + 1], values)
-        if self._breakdown(outcome):
+        self._require_on_course(ages[: len(ages) - _ROWS_FROM_TURN + 1], values)
+        if self._problem_in(outcome):
             return True
         if self._reruns.trial.rule.reference is None:
             return False
@@ -104,7 +155,7 @@ class AgedStream(Ageing):
         """
         for rows in self._growing_lengths(longest):
             outcome, values = self._run_for_real(rows)
-            if problem := self._breakdown(outcome):
+            if problem := self._problem_in(outcome):
                 if len(self._picks) > 1 or (overflow is not None and problem.row >= overflow):
                     raise self._real_failure(problem.row)
                 return None
@@ -120,29 +171,35 @@ class AgedStream(Ageing):
         results = self._real_stream(rows, overflow)
         if results is None or self._reruns.trial.rule.reference is None:
             return True
-        try:
-            ruling = self._reruns.trial.rule.judge(self._reruns.batch(self._attempt(rows).picks), results, False)
-        except Exception:  # a reference may know only the test's own sequence
-            return False
-        if ruling.culprit is None:  # statistics judge no single row
+        ruling = self._ruling_on(results)
+        if ruling is None:
             return False
         if not ruling.failed.any():
             return True
         row = int(ruling.failed.argmax())
-        if row < overflow or self._follows_counter(results, overflow, *ruling.culprit(row)):
+        if row < overflow or self._follows_counter(ruling, overflow):
             return False
         raise self._real_failure(row, counter)
 
-    def _follows_counter(self, results: Results, overflow: int, number: int, element: int) -> bool:
-        """Return whether an output element has left, by the overflow, the range that it had in the first half."""
-        output = results.outputs[number].reshape(len(results.counts), -1)[:, element]
-        return not output[: overflow // 2].min() <= output[overflow - 1] <= output[: overflow // 2].max()
+    def _ruling_on(self, results: Results) -> Ruling | None:
+        """Hold a real stream to the reference. Return None if that cannot say which of its rows are wrong."""
+        try:
+            ruling = self._reruns.trial.rule.judge(self._reruns.batch(self._attempt_of(results).picks), results, False)
+        except Exception:  # a reference may know only the test's own sequence
+            return None
+        return ruling if ruling.culprit else None  # statistics judge no single row
+
+    def _follows_counter(self, ruling: Ruling, age: int) -> bool:
+        """Return whether the first wrong output has left, by an age, the range that it had up to half of that age."""
+        assert ruling.culprit is not None
+        number, element = ruling.culprit(int(ruling.failed.argmax()))
+        output = ruling.results.outputs[number].reshape(len(ruling.failed), -1)[:, element]
+        return not output[: age // 2].min() <= output[age - 1] <= output[: age // 2].max()
 
     def _judge_window(self, counter: GrowingInteger) -> None:
         """Raise if a long window gives what the start of a real stream gives, but only up to the overflow."""
-        lead_in = max(self._affordable(LONG_LEAD_IN_ROWS, SECOND_LOOK_SECONDS / 2), _FEWEST_LEAD_IN_ROWS)
-        ages = self._window(counter.overflow(), lead_in)
-        turn = len(ages) - _ROWS_FROM_OVERFLOW  # the row that overflows
+        ages = self._window(counter.overflow(), self._long_lead_in())
+        turn = len(ages) - _ROWS_FROM_TURN  # the row that overflows
         young = self._real_stream(len(ages))
         if young is None:
             return
@@ -153,7 +210,7 @@ class AgedStream(Ageing):
             self._require_on_course(ages[: len(up_to_turn.counts)], values)
 
         old, _ = self._run_at(ages)
-        problem = self._breakdown(old)
+        problem = self._problem_in(old)
         if problem is None and not isinstance(old, Fault):
             problem = self._first_new_difference(young, old, turn)
         if problem and problem.row >= turn:  # an earlier one may come from the jump in age

@@ -1,7 +1,8 @@
 """Reach the predictions that lie beyond any history that can be run, by setting the firmware's counters forward.
 
-`counters` defines a counter and a prediction's age. What looks like a counter may also be an index that is set back
-before it gets far, and would break if it were set forward. So an integer is given up as soon as it leaves its course.
+`counters` defines a counter and a prediction's age, and `turns` the ages at which the firmware acts on a counter. What
+looks like a counter may also be an index that is set back before it gets far, and would break if it were set forward.
+So an integer is given up as soon as it leaves its course.
 
 `Ageing` is what all checks share. `aged_rows` and `aged_streams` decide what counts as going wrong.
 """
@@ -9,6 +10,7 @@ before it gets far, and would break if it were set forward. So an integer is giv
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,6 +21,8 @@ from harness.checks.counter_search import find_counters
 from harness.checks.counters import WARM_UP_ROWS, GrowingInteger, run_watching
 from harness.checks.formatting import MessageLines
 from harness.checks.rerun import Attempt, Problem, Reruns
+from harness.checks.second_opinion import in_emulator
+from harness.checks.turns import find_turns
 from harness.errors import CheckFailed, Fault
 from harness.target.capability import Capability
 from harness.target.results import Results
@@ -41,48 +45,58 @@ class _Astray(Exception):
         self.names = names
 
 
+class Repetition(NamedTuple):
+    """Rows that are to run over and over, and what they move."""
+
+    picks: Array  # rows of the sample, in their order
+    counters: list[GrowingInteger]
+    turns: set[int]
+
+
 class Ageing(ABC):
     """Repeats some rows, with all of their counters set forward together, since firmware may compare them."""
 
-    def __init__(self, reruns: Reruns, conditions: Conditions, picks: Array, counters: list[GrowingInteger]) -> None:
+    def __init__(self, reruns: Reruns, conditions: Conditions, repetition: Repetition) -> None:
         self._reruns = reruns
         self._conditions = conditions
-        self._picks = picks  # the rows of the sample that are repeated, in this order
-        self._counters = counters
+        self._picks, self._counters, self._compared_at = repetition
 
     @classmethod
     def check(cls, reruns: Reruns, conditions: Conditions, extremes: Sequence[int]) -> None:
         """Raise if the model would go wrong once the counters have grown that these rows of the sample move.
 
-        `conditions` are those of the history. A board is left alone: reading all its RAM for each row takes too long.
+        `conditions` are those of the history. A board leaves this to its emulator, as reading all its RAM for each row
+        would take too long, and an index that is set forward could write to its peripherals.
         """
         target = reruns.rehearsal.target
-        if Capability.NO_LATENCY not in target.has:
-            return
         with target.lock:
+            if Capability.TRACES not in target.has:
+                in_emulator(reruns, partial(cls.check, conditions=conditions, extremes=extremes))
+                return
             present = target.save_state()
             try:
-                for picks, counters in cls._repetitions(reruns, find_counters(reruns, conditions, extremes)):
-                    cls._examine_those_on_course(reruns, conditions, picks, counters)
+                single_rows = [
+                    Repetition(np.array([pick]), counters, find_turns(reruns, conditions, pick, counters))
+                    for pick, counters in find_counters(reruns, conditions, extremes).items()
+                    if counters
+                ]
+                for repetition in cls._repetitions(reruns, single_rows):
+                    cls._examine_those_on_course(reruns, conditions, repetition)
             finally:
                 target.load_state(present)  # a fault resets the target, also one that is then put down to an index
 
     @classmethod
-    def _repetitions(
-        cls, reruns: Reruns, found: dict[int, list[GrowingInteger]]
-    ) -> Iterator[tuple[Array, list[GrowingInteger]]]:
-        """Yield the rows to repeat, each time with the counters that they move."""
-        for pick, counters in found.items():
-            yield np.array([pick]), counters
+    def _repetitions(cls, reruns: Reruns, single_rows: list[Repetition]) -> list[Repetition]:
+        """Return all that is to be repeated, given the single rows that move any counter."""
+        return single_rows
 
     @classmethod
-    def _examine_those_on_course(
-        cls, reruns: Reruns, conditions: Conditions, picks: Array, counters: list[GrowingInteger]
-    ) -> None:
+    def _examine_those_on_course(cls, reruns: Reruns, conditions: Conditions, repetition: Repetition) -> None:
         """Examine some counters, and start again without any that turn out to be none."""
+        counters = repetition.counters
         while counters:
             try:
-                cls(reruns, conditions, picks, counters).examine()
+                cls(reruns, conditions, repetition._replace(counters=counters)).examine()
                 return
             except _Astray as astray:
                 counters = [counter for counter in counters if counter.name not in astray.names]
@@ -90,6 +104,40 @@ class Ageing(ABC):
     @abstractmethod
     def examine(self) -> None:
         """Raise a failure if a prediction goes wrong at some age, or `_Astray` if some counters are none."""
+
+    @abstractmethod
+    def _problem_in(self, outcome: Results | Fault) -> Problem | None:
+        """Return the first thing that has gone wrong in a run of the repeated rows."""
+
+    def _youngest_failing(self, ages: list[int]) -> int | None:
+        """Return the age at which the first problem among these ages begins, which may lie between two of them."""
+        problem = self._problem_at(ages)
+        if problem is None or problem.row < WARM_UP_ROWS:
+            return None
+        passing, failing = [WARM_UP_ROWS - 1, *ages][problem.row - WARM_UP_ROWS :][:2]
+        while failing - passing > 1:
+            middle = (passing + failing) // 2
+            if self._problem_at([middle]):
+                failing = middle
+            else:
+                passing = middle
+        return failing
+
+    def _problem_at(self, later_ages: Sequence[int]) -> Problem | None:
+        """Run the warm-up and then these ages, and return the first problem. Until then, counters must keep course."""
+        ages = np.array([*range(WARM_UP_ROWS), *later_ages])
+        outcome, values = self._run_at(ages)
+        problem = self._problem_in(outcome)
+        if not isinstance(outcome, Fault):  # the row that goes wrong may itself set a counter back
+            self._require_on_course(ages[: problem.row] if problem else ages, values)
+        elif outcome.row > WARM_UP_ROWS:  # a fault hides what the rows before it did
+            return self._problem_at(later_ages[: outcome.row - WARM_UP_ROWS]) or problem
+        return problem
+
+    def _ages_near_turns(self) -> set[int]:
+        """Return the ages at which the firmware may act on a counter, each with the one before it."""
+        turns = self._compared_at.union(*(counter.ages_at_multiples() for counter in self._counters))
+        return {turn + offset for turn in turns for offset in (-1, 0, 1) if turn + offset >= WARM_UP_ROWS}
 
     def _affordable(self, rows: int, seconds: float) -> int:
         by_time = int(seconds / self._reruns.trial.seconds_per_further_row())
@@ -106,6 +154,9 @@ class Ageing(ABC):
 
     def _attempt(self, rows: int) -> Attempt:
         return Attempt(np.resize(self._picks, rows), self._conditions, True)
+
+    def _attempt_of(self, outcome: Results | Fault) -> Attempt:
+        return self._attempt(outcome.row + 1 if isinstance(outcome, Fault) else len(outcome.counts))
 
     def _run_for_real(self, rows: int) -> tuple[Results | Fault, list[Array]]:
         """Run with no counter set, and return the outcome and each counter's values after each prediction."""
@@ -172,7 +223,7 @@ class Ageing(ABC):
             for counter in suspects
             if counter.is_signed and not counter.has_type
         ]
-        return [*advice, ("remedy", f"let it wrap or stop safely; if other code sets it back in time, {option}")]
+        return [*advice, ("remedy", f"mend what happens at that count; if other code sets it back in time, {option}")]
 
     def _failure_at(self, ages: Array, problem: Problem, suspects: list[GrowingInteger], option: str) -> CheckFailed:
         """Return the exception for a problem that `_run_at` has shown."""

@@ -25,6 +25,10 @@ WARM_UP_ROWS = 3  # at their true ages: one for what the first prediction sets u
 
 _ROUND_PRIMES = (2, 3, 5, 7)  # the factors of limits such as 1 << 20, 44,100 and the milliseconds of a day
 
+# Code that acts on every Nth count need not show N, since compilers turn such a test into a product. Nearly every N
+# that people choose divides one of these.
+_COMMON_MULTIPLES = (1 << 29, 378_000_000, 441_000_000, 500_000_000, 604_800_000, 3_600_000_000)
+
 
 class WatchedMemory(NamedTuple):
     """Memory that is read after each row, or written before it, as unsigned integers."""
@@ -72,6 +76,13 @@ class GrowingInteger(NamedTuple):
         """Return a number of predictions that changes its two highest bits, and leaves all the others as they are."""
         quarter = 1 << 8 * self.region.dtype.itemsize - 2
         return max(quarter // (self.step & -self.step), 1)
+
+    def ages_at_multiples(self) -> set[int]:
+        """Return the ages of the predictions in which it would rise to a multiple of many round numbers."""
+        most = np.iinfo(self.region.dtype).max
+        return {
+            (value - self.origin) // self.step - 1 for value in _COMMON_MULTIPLES if value <= most and self.step > 0
+        }
 
     def round_ages(self) -> set[int]:
         """Return the ages of the predictions in which it would rise to a round number, or from one."""

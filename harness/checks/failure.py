@@ -105,7 +105,7 @@ def failure(
     entries = [
         ("input", _show_case(trial, case)),
         *details,
-        ("target", str(trial.model.target)),
+        ("target", trial.place),
         ("found", f"{found}; confirmed"),
     ]
     lines = []

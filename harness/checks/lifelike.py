@@ -170,6 +170,7 @@ def _run_history(reruns: Reruns, affordable_rows: int) -> None:
         return
     # The board has no room to restore the state in a stream. Its own way of doing so still shows another order.
     _require_pass(reruns, Attempt(picks, Conditions(), False))
+    AgedRow.check(reruns, plain, extremes)
 
 
 def _highest_and_lowest(reruns: Reruns) -> list[int]:

@@ -69,6 +69,7 @@ class Reruns:
         self.seconds = 0.0  # nominal ones, spent so far
         self.failing_sequence: Batch | None = None  # of a stream: the sample, up to a row that fails even when clean
         self.steady = rehearsal.steady_outputs()  # by their indices
+        self.holds_budget = True
         self._clean = self._run_clean()
 
     def __len__(self) -> int:
@@ -146,7 +147,7 @@ class Reruns:
         return self.steady != before
 
     def _failures_besides_outputs(self, results: Results) -> dict[Symptom, Array]:
-        failures = {Symptom.BUDGET: self.trial.rule.over_budget(results)}
+        failures = {Symptom.BUDGET: self.trial.rule.over_budget(results) & self.holds_budget}
         if status := self.trial.model.status:
             failures[Symptom.STATUS] = status.failed(results.values)
         return failures

@@ -67,6 +67,7 @@ class Trial:
         self.progress: Any = None  # a tqdm bar
         self.listener: CheckListener | None = None
         self.again = "inputs=None"  # the arguments that repeat this check, as source text
+        self.place = str(model.target)  # where a failure says that it happened
 
         self.summary = Summary(unit=model.target.unit, cycle_source=model.target.cycle_source)
         self.sample = Sample(model)
@@ -114,12 +115,7 @@ class Trial:
         except Fault as fault:
             self._fault_seconds += self._costs.per_run + self._costs.per_cycle * fault.cycles
             return fault
-        rows = len(batch[0])
-        self._run_seconds += self._costs.per_run + self._costs.per_cycle * int(results.counts.sum())
-        self._run_seconds += self._overhead_per_row * rows + results.extra_seconds
-        self._rows_run += rows
-        self._runs += 1
-
+        self.charge(results)
         ruling = self.rule.judge(batch, results, counts)
         self._judge_status(ruling)
         if ruling.errors is not None:
@@ -127,6 +123,14 @@ class Trial:
         if counts:
             self._count(batch, ruling)
         return ruling
+
+    def charge(self, results: Results) -> None:
+        """Add the nominal seconds of one batch, which also teaches what a row costs."""
+        rows = len(results.counts)
+        self._run_seconds += self._costs.per_run + self._costs.per_cycle * int(results.counts.sum())
+        self._run_seconds += self._overhead_per_row * rows + results.extra_seconds
+        self._rows_run += rows
+        self._runs += 1
 
     def failures(self, batch: Batch) -> list[int]:
         """Run the valid rows of a batch without counting them, and return the indices of those that fail."""

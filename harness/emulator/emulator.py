@@ -257,9 +257,11 @@ class Emulator(Target):
         with self._running(), self._present.visiting(setup.start, changes_it=stream):
             self._auditor.examine(ModelRows(plan, rows, setup, stream))
 
-    def trace_rows(self, plan: Plan, rows: Array, setup: Setup, *, stream: bool, room: int) -> Trace | None:
+    def trace_rows(
+        self, plan: Plan, rows: Array, setup: Setup, *, stream: bool, room: int, repeats: int = 0
+    ) -> Trace | None:
         with self._running(), self._present.visiting(setup.start, changes_it=stream):
-            return reruns.trace(self._batches, ModelRows(plan, rows, setup, stream), room)
+            return reruns.trace(self._batches, ModelRows(plan, rows, setup, stream), room, repeats)
 
     def submit_rows(self, executor: Executor, plan: Plan, rows: Array, setup: Setup) -> Callable[[], Array | None]:
         run = ModelRows(plan, rows, setup, stream=False)

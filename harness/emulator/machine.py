@@ -145,6 +145,8 @@ class Step(NativeRecord):
     branches_on: int  # like `runs_on`, for a branch that may be taken although it arrives at the block's end
     repair: int  # a Repair
     traced: int  # a byte for each of `trace.traced_places`, lowest first, which is the place plus one
+    traced_in: int  # the `traced_rows` of its last entry in a trace
+    times_traced: int  # in that row
 
 
 class Exit(NativeRecord):
@@ -273,6 +275,8 @@ class Bus(NativeRecord):
     trace: int  # where the reference engine writes the next entry of a `trace.Trace`
     trace_left: int  # the entries that there is room for
     traced_row: int  # the row of the last entry
+    traced_rows: int  # how many there have been, in all traces
+    trace_repeats: int  # the most entries of one step in a row, or 0 for no limit
     uncleared_distance: int  # from a byte of RAM to its flag in `Uncleared.flags`; 0 unless those are being tracked
     uncleared_read: int  # see `Uncleared.first_read`
 

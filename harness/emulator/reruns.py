@@ -63,7 +63,7 @@ def values_of(results: Array) -> Array:
     return results.view(np.uint8).reshape(len(results), -1)[:, VALUE_OFFSET:]
 
 
-def trace(batches: Batches, run: ModelRows, room: int) -> Trace | None:
+def trace(batches: Batches, run: ModelRows, room: int, repeats: int) -> Trace | None:
     """Return the trace of the rows, or None if they fault or run more instructions than there is `room` for."""
     cpu = batches.chip.cpu
     bus = cpu.machine.bus
@@ -71,6 +71,7 @@ def trace(batches: Batches, run: ModelRows, room: int) -> Trace | None:
     bus.trace = address_of(entries)
     bus.trace_left = len(entries)
     bus.traced_row = -1
+    bus.trace_repeats = repeats
     try:
         has_faulted = isinstance(outcome(batches, run, translates=False), Fault)
     finally:

@@ -1,6 +1,6 @@
 """A trace: every instruction that some rows ran, with the values that it read.
 
-The emulator writes a trace, and the checks read it to explain a failure.
+The emulator writes a trace. The checks read it to explain a failure, and to see what a counter is compared with.
 """
 
 from collections.abc import Mapping
@@ -33,9 +33,9 @@ class Home(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Trace:
-    """An entry for each instruction that ran, in order, without interrupt handlers and what an IT block skips."""
+    """An entry for each instruction that ran, in order. A whole trace leaves out interrupt handlers."""
 
-    entries: NDArray[np.uint32]
+    entries: NDArray[np.uint32]  # what an IT block skips has none
     instructions: Mapping[int, Instruction]  # by address; it may hold some that did not run
     isa: InstructionSet
     homes: list[Home]

@@ -86,7 +86,9 @@ class Backend(Device, ABC):
     def audit_rows(self, plan: Plan, rows: Array, setup: Setup, *, stream: bool) -> None:
         """Run rows again in the target's most watchful way, if it has one. See `Model.audit`."""
 
-    def trace_rows(self, plan: Plan, rows: Array, setup: Setup, *, stream: bool, room: int) -> Trace | None:
+    def trace_rows(
+        self, plan: Plan, rows: Array, setup: Setup, *, stream: bool, room: int, repeats: int = 0
+    ) -> Trace | None:
         """Record every instruction that the rows run. See `Rehearsal.trace`."""
         raise self.needs_emulator("a trace")
 

@@ -55,11 +55,17 @@ class Rehearsal:
         with self.target.traceable(self.setup.start) as (target, start):
             yield Rehearsal(target, self.bound, replace(self.setup, start=start), self.state_buffers, self.returns)
 
-    def trace(self, batches: tuple[Array, ...], conditions: Conditions, *, stream: bool, room: int) -> Trace | None:
-        """Record every instruction that the rows run. Return None if they fault, or run more than `room`."""
+    def trace(
+        self, batches: tuple[Array, ...], conditions: Conditions, *, stream: bool, room: int, repeats: int = 0
+    ) -> Trace | None:
+        """Record the instructions that the rows run. Return None if they fault, or need more entries than `room`.
+
+        With `repeats`, an instruction is recorded only about that often in each row, and those of handlers are too.
+        """
         with self.target.lock:
             bound, setup = self._varied(conditions)
-            return self.target.trace_rows(bound.plan, pack_rows(bound, batches), setup, stream=stream, room=room)
+            rows = pack_rows(bound, batches)
+            return self.target.trace_rows(bound.plan, rows, setup, stream=stream, room=room, repeats=repeats)
 
     def results(self, bound: Bound, records: Array) -> Results:
         """Unpack the records of the target's last run. Hold its lock from that run until here."""

@@ -26,6 +26,16 @@ RING(ring_of_8, uint16_t, 8, n & 7, n + 1)
 RING(ring_of_256, uint8_t, 256, n, n + 1)
 RING(ring_of_500, uint16_t, 500, n, n == 499 ? 0 : n + 1)
 
+int8_t line[301]; uint16_t at;
+int delays(int8_t x) { int8_t old = line[at]; line[at] = x; if (++at >= 300) at = 0; return old; }
+int delays_too_long(int8_t x) { int8_t old = line[at]; line[at] = x; if (++at > 300) at = 0; return old; }
+int slews(int8_t x, unsigned period) {
+    static int last;
+    if (++at == period) at = 0;
+    return last = x > last + 20 ? last + 20 : x < last - 20 ? last - 20 : x;
+}
+int adds_up_for_a_while(int8_t x) { static int32_t sum; if (++at == 300) at = sum = 0; return sum += x + 100; }
+
 uint16_t seen, seen_safely, seen_slowly;
 int warms_up(int8_t x) { return seen++ < 10 ? 0 : x; }
 int warms_up_once(int8_t x) { int n = seen_safely; if (n < 0xFFFF) seen_safely++; return n < 10 ? 0 : x; }
@@ -58,13 +68,17 @@ int blinks(int8_t x) { int on = phase < 0x80000000u; phase += 64; return on ? x 
 uint32_t logged;
 int8_t journal[2000];
 int logs(int8_t x) { if (logged >= sizeof journal) __builtin_trap(); return journal[logged++] = x; }
+int logs_blindly(int8_t x) { return journal[logged++] = x; }
 uint16_t alike; int8_t before;
 static int count_alike(int8_t x) { alike = x == before ? alike + 1 : 0; before = x; return alike; }
 int watches(int8_t x) { if (count_alike(x) > 900) __builtin_trap(); return x; }
 int watches_closely(int8_t x) { if (count_alike(x) > 20) __builtin_trap(); return x; }
+int watches_patiently(int8_t x) { if (count_alike(x) > 5000) __builtin_trap(); return x; }
 int settles(int8_t x) { return count_alike(x) ? x : 0; }
 uint16_t uses, slot; uint8_t is_used;
 int stops(int8_t x) { if (is_used && !uses) __builtin_trap(); is_used = 1; if (uses < 0xFFFF) uses++; return x; }
+uint32_t now, heard;
+int catches_up(int8_t x) { if (++now % 2 == 0) heard = now; if (now - heard > 600000) __builtin_trap(); return x; }
 uint32_t to_go = 20000;
 int reloads(int8_t x) { if (--to_go == 0) to_go = 20000; if (to_go > 20000) __builtin_trap(); return x; }
 int cycles(int8_t x) { if (slot > 9973) __builtin_trap(); if (++slot == 9973) slot = 0; return x; }
@@ -126,6 +140,8 @@ SOUND = [
     ("adds_up", lambda x: np.cumsum(x.astype(int))),
     ("watches", same),  # which refuses a sensor that is stuck
     ("watches_closely", same),
+    ("watches_patiently", same),
+    ("catches_up", same),
     ("stops", same),
     ("cycles", same),
     ("reloads", same),
@@ -155,6 +171,28 @@ def test_counter_that_wraps_or_stops_safely_passes(target, request, is_slow, fun
     if is_slow:
         request.getfixturevalue("slow")
     assert assert_agrees(target.model(function, BYTE), reference, inputs=ROWS, stream=True).inputs_tried == len(ROWS)
+
+
+def test_ring_that_is_longer_than_the_tests_sequence_is_held_to_the_reference_where_it_starts_again(target):
+    def delayed(x):
+        return np.r_[np.zeros(300), x][: len(x)]
+
+    assert assert_agrees(target.model("delays", BYTE), delayed, inputs=ROWS, stream=True).inputs_tried == 40
+    model = target.model("delays_too_long", BYTE)
+    with pytest.raises(CheckFailed, match="at prediction 301,"):
+        assert_agrees(model, delayed, inputs=ROWS, stream=True)
+    assert assert_agrees(model, delayed, inputs=ROWS, stream=True, reset_every=300).inputs_tried == 40
+
+
+@pytest.mark.parametrize("period", [8, 300])
+def test_leap_between_two_repeats_of_the_sequence_is_not_blamed_on_a_turn(target, period):
+    gentle = [0, 10, 5, 5, 5, 5, 5, 20, 40, 60]
+    assert assert_agrees(target.model("slews", BYTE, period), same, inputs=gentle, stream=True).inputs_tried == 10
+
+
+def test_total_may_start_again_at_a_turn(target):
+    model = target.model("adds_up_for_a_while", BYTE)
+    assert assert_agrees(model, lambda x: np.cumsum(x + 100.0), inputs=ROWS, stream=True).inputs_tried == 40
 
 
 def test_sequence_number_may_wrap(target):
@@ -188,6 +226,13 @@ def test_index_that_nothing_sets_back_fails_unless_the_test_promises_a_reset(tar
     with pytest.raises(Fault, match="at prediction 2,001"):
         assert_agrees(model, same, inputs=ROWS, stream=True, reset_every=2001)
     assert_agrees(model, same, inputs=ROWS, stream=True, reset_every=2000)
+
+
+def test_index_that_nothing_compares_fails_if_the_promised_reset_comes_too_late(target):
+    model = target.model("logs_blindly", BYTE)
+    with pytest.raises(Fault, match="pass reset_every="):
+        assert_agrees(model, same, inputs=ROWS, stream=True, reset_every=10_000_000)
+    assert assert_agrees(model, same, inputs=ROWS, stream=True, reset_every=2000).inputs_tried == 40
 
 
 @pytest.mark.parametrize(

@@ -46,15 +46,22 @@ def note_uncleared(machine: Machine, step: Step, address: int) -> None:
 
 @compiled
 def trace(data: int, step: Step) -> None:
-    """Add an entry to the trace, outside handlers. The address of its access, if it has one, is there already."""
+    """Add an entry to the trace, if it is wanted. The address of its access, if it has one, is there already."""
     machine = at(data, Machine)
     bus = machine.bus
     registers = at(machine.registers, np.uint32)
     machine.reference.unfinished = 1  # so that the next instruction comes here too, whether it has work or not
-    if registers[r.IPSR]:
+    starts_row = bus.traced_row != machine.batch.row
+    if bus.trace_repeats:
+        bus.traced_rows += starts_row
+        step.times_traced = step.times_traced + 1 if step.traced_in == bus.traced_rows else 1
+        step.traced_in = bus.traced_rows
+        if step.times_traced > bus.trace_repeats:
+            return
+    elif registers[r.IPSR]:
         return
     entry = at(bus.trace, np.uint32)
-    entry[0] = step.address if bus.traced_row == machine.batch.row else step.address + STARTS_ROW
+    entry[0] = step.address + STARTS_ROW if starts_row else step.address
     bus.traced_row = machine.batch.row
     places = step.traced
     word = 1
