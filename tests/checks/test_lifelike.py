@@ -64,6 +64,7 @@ struct named { int8_t value; const char *name; };
 void names_some(int8_t x, struct named *y) { y->value = x; if (x > 100) y->name = "large"; }
 void names_all(int8_t x, struct named *y) { y->value = x; y->name = x > 100 ? "large" : 0; }
 int fails_late(int8_t x) { if (++turns == 100) __builtin_trap(); return x; }
+int refuses_leaps(int8_t x) { static int last; if (last && last != x) __builtin_trap(); return last = x; }
 int masks(int8_t x, uint8_t *work) { work[0] = x; KEEP; uint32_t w; memcpy(&w, work, 4); return (int8_t)w; }
 int odd(const uint8_t *x, const int32_t *words) { return x[0] + (uintptr_t)x % 2 + (uintptr_t)words % 4; }
 """
@@ -234,10 +235,18 @@ def test_fault_in_the_sample_of_a_searched_stream_is_a_failure(emulator):
     error = failure(assert_agrees, model, same, stream=True, examples=200, seed=1)
     assert isinstance(error, Fault)
     assert len(error.input) == 100
-    # A strategy may never give so long a sequence.
-    assert_agrees(
-        model, same, stream=True, examples=30, seed=1, inputs=st.lists(st.integers(0, 9), min_size=9, max_size=9)
-    )
+
+
+def test_short_sequences_of_a_strategy_need_a_promised_reset_to_stay_short_of_a_fault(emulator):
+    model = emulator.model("fails_late", BYTE)
+    options = {"stream": True, "examples": 30, "seed": 1, "inputs": st.lists(st.integers(0, 9), min_size=9, max_size=9)}
+    assert_agrees(model, same, reset_every=9, **options)
+    assert len(failure(assert_agrees, model, same, **options).input) == 100
+
+
+def test_fault_in_the_sample_of_a_strategy_is_no_failure_as_that_may_be_no_valid_sequence(emulator):
+    steady = st.integers(1, 9).map(lambda x: [x] * 9)
+    assert_agrees(emulator.model("refuses_leaps", BYTE), same, stream=True, examples=30, seed=1, inputs=steady)
 
 
 def test_output_that_never_repeats_is_no_sign_of_history(compile_text):
