@@ -17,13 +17,13 @@ import numpy as np
 from harness.calling.conditions import Conditions
 from harness.calling.values import Array
 from harness.checks.ageing import (
+    FEWEST_LEAD_IN_ROWS,
     FIRST_HISTORY_SECONDS,
-    LONG_LEAD_IN_ROWS,
     MOST_HISTORY_ROWS,
     MOST_HISTORY_SECONDS,
-    SECOND_LOOK_SECONDS,
     Ageing,
     Repetition,
+    ages_near,
 )
 from harness.checks.counters import WARM_UP_ROWS, GrowingInteger
 from harness.checks.failure import confirmed_failure
@@ -35,7 +35,6 @@ from harness.target.results import Results
 
 _OLDEST_AGE = 7 * 24 * 3600 * 1000  # a week at 1,000 predictions a second
 _LEAD_IN_ROWS = 64  # of a window, before the overflow
-_FEWEST_LEAD_IN_ROWS = 8
 _ROWS_FROM_TURN = 16  # of a window, from its turn or its overflow on
 _OPTION = "pass reset_every=ROWS"
 
@@ -57,7 +56,7 @@ class AgedStream(Ageing):
         super()._examine_those_on_course(reruns, conditions, repetition)
 
     def examine(self) -> None:
-        lead_in = max(self._affordable(_LEAD_IN_ROWS, FIRST_HISTORY_SECONDS), _FEWEST_LEAD_IN_ROWS)
+        lead_in = max(self._affordable(_LEAD_IN_ROWS, FIRST_HISTORY_SECONDS), FEWEST_LEAD_IN_ROWS)
         oldest = self._oldest_age()
         outcome, values = self._run_for_real(min(lead_in, oldest))
         if self._problem_in(outcome):
@@ -84,7 +83,7 @@ class AgedStream(Ageing):
         trial = self._reruns.trial
         passed = {Source.SEARCH: 0, Source.STRATEGY: len(self._picks), Source.GIVEN: trial.summary.inputs_tried}
         longest = min(self._long_lead_in() + _ROWS_FROM_TURN, self._oldest_age())
-        turns = [turn for turn in self._compared_at if passed[trial.source] < turn < longest]
+        turns = [turn for turn in self._turns if passed[trial.source] < turn < longest]
         if not turns or trial.rule.reference is None:
             return
         outcome = self._reruns.run(self._attempt(min(max(turns) + _ROWS_FROM_TURN, longest)))
@@ -100,7 +99,7 @@ class AgedStream(Ageing):
 
         Outputs may change at a turn, since that is what it is for.
         """
-        ages = sorted(age for age in self._ages_near_turns() | {oldest - 1} if WARM_UP_ROWS <= age < oldest)
+        ages = ages_near(self._turns | self._multiples() | {oldest}, oldest - 1)
         if len(self._picks) == 1:  # sound firmware may refuse a sensor that is stuck, so this only looks for indices
             self._problem_at(ages)
             return
@@ -109,16 +108,8 @@ class AgedStream(Ageing):
             return
         longest = self._affordable(min(age + 1, MOST_HISTORY_ROWS), MOST_HISTORY_SECONDS)
         self._real_stream(longest)
-        if age < longest:
-            return
-        window = self._window(age, self._long_lead_in())
-        problem = self._problem_at(window[WARM_UP_ROWS:].tolist())
-        if problem and window[problem.row] == age:  # an earlier one may come from the jump in age
-            self._look_for_limits(age)
-            raise self._failure_at(window, problem, self._counters, _OPTION)
-
-    def _long_lead_in(self) -> int:
-        return max(self._affordable(LONG_LEAD_IN_ROWS, SECOND_LOOK_SECONDS / 2), _FEWEST_LEAD_IN_ROWS)
+        if age >= longest and not self._may_be_an_index(age):
+            self._fail_unless_a_jump_explains(age, self._counters, _OPTION)
 
     def _window(self, overflow: int, lead_in: int) -> Array:
         """Return the ages of the warm-up and of a window."""

@@ -9,8 +9,9 @@ So an integer is given up as soon as it leaves its course.
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -34,8 +35,10 @@ MOST_HISTORY_ROWS = 1 << 18
 MOST_HISTORY_SECONDS = 5
 _MOST_HISTORY_BYTES = 32 << 20
 
-LONG_LEAD_IN_ROWS = 4096  # in which a variable that follows a counter from time to time can catch up with it
-SECOND_LOOK_SECONDS = 2  # for each attempt to explain away a problem that no real history reaches
+# A lead-in is the rows just before an age, in which a variable that follows a counter from time to time can catch up.
+FEWEST_LEAD_IN_ROWS = 8
+_MOST_LEAD_IN_ROWS = 4096
+_SECOND_LOOK_SECONDS = 2  # for each attempt to explain away a problem that no real history reaches
 
 
 class _Astray(Exception):
@@ -53,13 +56,19 @@ class Repetition(NamedTuple):
     turns: set[int]
 
 
+def ages_near(stops: set[int], oldest: int) -> list[int]:
+    """Return these ages and their neighbours in order, from the end of the warm-up to the oldest."""
+    ages = {stop + offset for stop in stops for offset in (-1, 0, 1)}
+    return sorted(age for age in ages if WARM_UP_ROWS <= age <= oldest)
+
+
 class Ageing(ABC):
     """Repeats some rows, with all of their counters set forward together, since firmware may compare them."""
 
     def __init__(self, reruns: Reruns, conditions: Conditions, repetition: Repetition) -> None:
         self._reruns = reruns
         self._conditions = conditions
-        self._picks, self._counters, self._compared_at = repetition
+        self._picks, self._counters, self._turns = repetition
 
     @classmethod
     def check(cls, reruns: Reruns, conditions: Conditions, extremes: Sequence[int]) -> None:
@@ -111,7 +120,7 @@ class Ageing(ABC):
 
     def _youngest_failing(self, ages: list[int]) -> int | None:
         """Return the age at which the first problem among these ages begins, which may lie between two of them."""
-        problem = self._problem_at(ages)
+        problem = self._problem_at(ages) if ages else None
         if problem is None or problem.row < WARM_UP_ROWS:
             return None
         passing, failing = [WARM_UP_ROWS - 1, *ages][problem.row - WARM_UP_ROWS :][:2]
@@ -128,16 +137,31 @@ class Ageing(ABC):
         ages = np.array([*range(WARM_UP_ROWS), *later_ages])
         outcome, values = self._run_at(ages)
         problem = self._problem_in(outcome)
-        if not isinstance(outcome, Fault):  # the row that goes wrong may itself set a counter back
-            self._require_on_course(ages[: problem.row] if problem else ages, values)
-        elif outcome.row > WARM_UP_ROWS:  # a fault hides what the rows before it did
-            return self._problem_at(later_ages[: outcome.row - WARM_UP_ROWS]) or problem
+        if isinstance(outcome, Fault):  # which hides what the rows before it did
+            earlier = later_ages[: max(outcome.row - WARM_UP_ROWS, 0)]
+            return (self._problem_at(earlier) if earlier else None) or problem
+        if problem is None:
+            self._report_costs(ages, outcome, values)
+        # The row that goes wrong may itself set a counter back.
+        self._require_on_course(ages[: problem.row] if problem else ages, values)
         return problem
 
-    def _ages_near_turns(self) -> set[int]:
-        """Return the ages at which the firmware may act on a counter, each with the one before it."""
-        turns = self._compared_at.union(*(counter.ages_at_multiples() for counter in self._counters))
-        return {turn + offset for turn in turns for offset in (-1, 0, 1) if turn + offset >= WARM_UP_ROWS}
+    def _report_costs(self, ages: Array, results: Results, values: list[Array]) -> None:
+        """Add to the summary what the turns cost, as far as a chip would pay that too.
+
+        Firmware may have to catch up after a jump in age, so a row counts only if the one just before it was usual.
+        """
+        pairs = zip(self._counters, values, strict=True)
+        is_on_course = np.all([after == counter.at(ages + 1) for counter, after in pairs], axis=0)
+        is_usual = results.counts <= max(self._reruns.trial.summary.histogram, default=0)
+        leads_on = (np.logical_and.accumulate(is_on_course) & is_usual)[:-1]
+        is_real = np.r_[False, leads_on] & np.isin(ages, [turn + late for turn in self._turns for late in (0, 1)])
+        real = replace(results, cycles=results.counts * is_real, stack_depths=results.stack_depths * is_real)
+        self._reruns.add_to_summary(self._attempt(len(ages)), real)
+
+    def _multiples(self) -> set[int]:
+        """Return the ages at which code would act that tests for a remainder of zero."""
+        return {age for counter in self._counters for age in counter.ages_at_multiples()}
 
     def _affordable(self, rows: int, seconds: float) -> int:
         by_time = int(seconds / self._reruns.trial.seconds_per_further_row())
@@ -196,6 +220,34 @@ class Ageing(ABC):
         if astray:
             raise _Astray(astray)
 
+    def _may_be_an_index(self, age: int) -> bool:
+        """Return whether a problem at this age could come from an index that was set forward too far.
+
+        That fails once it leaves its array, which is at a smaller age than RAM has bytes, and at no turn.
+        """
+        image = self._reruns.rehearsal.target.image
+        ram_bytes = sum(section.size for section in image.sections if section.in_ram)
+        return age <= max(ram_bytes, MOST_HISTORY_ROWS) and age not in ages_near(self._turns, age)
+
+    def _long_lead_in(self) -> int:
+        return max(self._affordable(_MOST_LEAD_IN_ROWS, _SECOND_LOOK_SECONDS), FEWEST_LEAD_IN_ROWS)
+
+    def _fail_unless_a_jump_explains(self, age: int, suspects: list[GrowingInteger], option: str) -> None:
+        """Raise if a short lead-in goes wrong just at this age, and a long one does not cure that."""
+        ages = _up_to(age, FEWEST_LEAD_IN_ROWS)
+        problem = self._problem_at(ages[WARM_UP_ROWS:].tolist())
+        if problem is None or ages[problem.row] != age:
+            return
+        self._look_for_limits(age)
+        longer = _up_to(age, self._long_lead_in())
+        outcome, _ = self._run_at(longer)
+        if isinstance(outcome, Fault):  # work at each multiple may hang on the backlog that the jump has made
+            is_cured = longer[outcome.row] < age and age in ages_near(self._multiples(), age)
+        else:
+            is_cured = not self._problem_in(_last_row(outcome))
+        if not is_cured:
+            raise self._failure_at(ages, problem, suspects, option)
+
     def _look_for_limits(self, failing: int) -> None:
         """Raise `_Astray` if a counter starts again at a round number, which a jump in age has passed unseen.
 
@@ -203,7 +255,7 @@ class Ageing(ABC):
         """
         round_ages = {age for counter in self._counters for age in counter.round_ages()}
         ages = [*range(WARM_UP_ROWS), *sorted(age for age in round_ages if WARM_UP_ROWS <= age < failing)]
-        tried = np.array(ages[: self._affordable(len(ages), SECOND_LOOK_SECONDS)])
+        tried = np.array(ages[: self._affordable(len(ages), _SECOND_LOOK_SECONDS)])
         outcome, values = self._run_at(tried)
         if isinstance(outcome, Fault):
             return
@@ -233,3 +285,15 @@ class Ageing(ABC):
         found = f"at prediction {number:,} of this input repeated, with the counting variables set forward to there"
         advice = self._advice(suspects, option)
         return failure_for(self._reruns, problem, self._picks, cause, advice, found, partial(self._run_at, ages))
+
+
+def _up_to(age: int, lead_in: int) -> Array:
+    """Return the ages of the warm-up and of a lead-in, and then this one."""
+    return np.array([*range(WARM_UP_ROWS), *range(max(age - lead_in, WARM_UP_ROWS), age + 1)])
+
+
+def _last_row(results: Results) -> Results:
+    arrays: dict[str, Any] = {
+        name: value[-1:] for name, value in vars(results).items() if isinstance(value, np.ndarray)
+    }
+    return replace(results, outputs=[output[-1:] for output in results.outputs], **arrays)

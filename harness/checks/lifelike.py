@@ -201,10 +201,5 @@ def _require_pass(reruns: Reruns, attempt: Attempt) -> Results:
         if attempt.stream and outcome.row > 1:
             fail_if_heap_ran_out(reruns, replace(attempt, picks=attempt.picks[: outcome.row]))
         raise blame.blamed_failure(reruns, outcome)
-    trial = reruns.trial
-    summary = trial.summary
-    if summary.histogram and outcome.counts.max() > max(summary.histogram):
-        summary.slowest_input = trial.as_input(trial.case(reruns.batch(attempt.picks), int(outcome.counts.argmax())))
-    summary.add_extra(outcome)
-    trial.model.target.tally(trial.model.name).add_extra(outcome)
+    reruns.add_to_summary(attempt, outcome)
     return outcome

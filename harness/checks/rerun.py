@@ -127,6 +127,15 @@ class Reruns:
         ]
         return min(problems, key=_precedence, default=None)
 
+    def add_to_summary(self, attempt: Attempt, results: Results) -> None:
+        """Let the cycles and the memory of an attempt that has passed raise the most that the check reports."""
+        trial = self.trial
+        summary = trial.summary
+        if summary.histogram and results.counts.max() > max(summary.histogram):
+            summary.slowest_input = trial.as_input(trial.case(self.batch(attempt.picks), int(results.counts.argmax())))
+        summary.add_extra(results)
+        trial.model.target.tally(trial.model.name).add_extra(results)
+
     def drop_unrepeatable_outputs(self) -> bool:
         """Stop taking for steady the outputs that differ between clean runs, as from a random number generator.
 

@@ -35,7 +35,7 @@ def _same_sample(on_board: Reruns, rehearsal: Rehearsal) -> Reruns:
     trial = Trial(model, original.rule, original.source, original.stream, original.where, executor=None)
     trial.reset_every = original.reset_every
     trial.again = original.again
-    trial.summary = original.summary
+    trial.summary.histogram = original.summary.histogram.copy()  # a copy, as the emulator's counts are not the board's
     trial.place = (
         f"{original.model.target.firmware} in the emulator, which gives the outputs of {original.model.target.name}"
     )

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import harness
-from harness import CheckFailed, Input, Output, assert_agrees, assert_budget
+from harness import CheckFailed, Input, Output, assert_agrees, assert_budget, find_slowest
 from harness.checks import aged_rows, aged_streams
 
 pytestmark = pytest.mark.quick
@@ -32,6 +32,43 @@ IDIOM(guards_its_index, static uint32_t n; if (n >= N) __builtin_trap(); if (++n
 IDIOM(takes_a_remainder, static uint64_t n; if (++n % 1000000 == 0) WORK)
 IDIOM(soon, static uint32_t n; if (++n == 100003) { n = 0; WORK })
 
+int catches_up(int8_t x) {
+    static volatile uint64_t now, done;
+    for (rounds = 0, now++; now - done > 600 && rounds < 500; rounds++) {}
+    if (now % 2 == 0) done = now;
+    return x;
+}
+int works_in_batches(int8_t x) {
+    static uint64_t now, done;
+    if (++now % 100 == 0) {
+        for (rounds = 0; rounds < now - done && rounds < 5000; rounds++) {}
+        done = now;
+    }
+    return x;
+}
+int overflows_in_batches(int8_t x) {
+    static uint64_t now, done;
+    if (++now % 100 == 0) {
+        if (now - done > 100) __builtin_trap();
+        done = now;
+    }
+    return x;
+}
+int8_t window[40009];
+int fills_a_window(int8_t x) {
+    static uint32_t n, filled;
+    ((volatile int8_t *)window)[filled++] = x;
+    if (++n % sizeof window == 0) filled = 0;
+    return x;
+}
+int wraps_in_batches(int8_t x) { static uint32_t calls; if (!++calls) __builtin_trap(); return works_in_batches(x); }
+int wraps_and_overflows(int8_t x) { static uint32_t n; if (!++n) __builtin_trap(); return overflows_in_batches(x); }
+int is_slow_out_of_range(int8_t x) {
+    static uint32_t n;
+    if (n > N) for (rounds = 0; rounds < 500; rounds++) {}
+    if (++n == N) n = 0;
+    return x;
+}
 int skips_one(int8_t x) { static uint32_t n; if (++n == N) { n = 0; return 0; } return x; }
 int loops(int8_t x) {
     static uint32_t n;
@@ -95,6 +132,35 @@ def test_work_at_each_multiple_of_a_round_number_is_held_to_the_budget(target, s
     with pytest.raises(CheckFailed, match=r"at prediction \d+,000,000 "):
         assert_budget(target.model("takes_a_remainder_slowly", BYTE), **budget)
     assert assert_budget(target.model("takes_a_remainder_quickly", BYTE), **budget).inputs_tried == 3
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_rare_work_counts_as_the_slowest_but_what_only_a_jump_in_age_causes_does_not(target, stream):
+    def slowest(function):
+        return find_slowest(target.model(function, BYTE), inputs=BUDGET["inputs"], stream=stream).spread()[2]
+
+    assert slowest("equals_slowly") > 2000
+    assert slowest("catches_up") < 100
+    assert slowest("works_in_batches") < 5000
+    assert slowest("is_slow_out_of_range") < 100
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("function", ["works_in_batches", "overflows_in_batches"])
+def test_backlog_that_only_a_jump_in_age_causes_is_no_failure(target, function, stream):
+    model = target.model(function, BYTE)
+    assert assert_budget(model, stream=stream, **BUDGET | {"instructions": 3000}).inputs_tried == 3
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_index_that_another_counter_sets_back_passes(target, stream):
+    assert assert_budget(target.model("fills_a_window", BYTE), stream=stream, **BUDGET).inputs_tried == 3
+
+
+@pytest.mark.parametrize("function", ["wraps_in_batches", "wraps_and_overflows"])
+def test_backlog_does_not_hide_a_later_wrap(target, function):
+    with pytest.raises(CheckFailed, match=f"at prediction {2**32:,} "):
+        assert_budget(target.model(function, BYTE), **BUDGET | {"instructions": 3000})
 
 
 def test_turn_that_is_nearer_than_an_index_could_go_is_reported_too(target):
