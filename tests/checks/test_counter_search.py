@@ -6,8 +6,6 @@ import pytest
 import harness
 from harness import CheckFailed, Input, assert_agrees
 
-pytestmark = pytest.mark.quick
-
 # Each idiom works on one `struct state`, and each place keeps that struct somewhere else.
 SOURCE = """
 #include <stdint.h>

@@ -7,8 +7,6 @@ import harness
 from harness import CheckFailed, Input, Output, assert_agrees, assert_budget, find_slowest
 from harness.checks import aged_rows, aged_streams
 
-pytestmark = pytest.mark.quick
-
 # Each idiom works once in N predictions. The work is slow in one function, and quick in its twin.
 SOURCE = """
 #include <stdint.h>
