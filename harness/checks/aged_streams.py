@@ -24,6 +24,7 @@ from harness.checks.ageing import (
     Ageing,
     Repetition,
     ages_near,
+    window_at,
 )
 from harness.checks.counters import WARM_UP_ROWS, GrowingInteger
 from harness.checks.failure import confirmed_failure
@@ -67,7 +68,9 @@ class AgedStream(Ageing):
         readings = [reading for counter in self._counters for reading in counter.readings()]
         for counter in sorted(readings, key=GrowingInteger.overflow):
             overflow = counter.overflow()
-            if WARM_UP_ROWS <= overflow < oldest and self._matters(counter, self._window(overflow, lead_in)):
+            if not WARM_UP_ROWS <= overflow < oldest:
+                continue
+            if self._matters(counter, window_at(overflow, lead_in, _ROWS_FROM_TURN)):
                 is_decided = self._judge_real_stream(counter, min(overflow + _ROWS_FROM_TURN, oldest))
                 if not is_decided:
                     self._judge_window(counter)
@@ -110,11 +113,6 @@ class AgedStream(Ageing):
         self._real_stream(longest)
         if age >= longest and not self._may_be_an_index(age):
             self._fail_unless_a_jump_explains(age, self._counters, _OPTION)
-
-    def _window(self, overflow: int, lead_in: int) -> Array:
-        """Return the ages of the warm-up and of a window."""
-        first = max(overflow - lead_in, WARM_UP_ROWS)
-        return np.array([*range(WARM_UP_ROWS), *range(first, overflow + _ROWS_FROM_TURN)])
 
     def _problem_in(self, outcome: Results | Fault) -> Problem | None:
         """A stream *breaks down* by a fault, an error status or a broken budget."""
@@ -189,31 +187,33 @@ class AgedStream(Ageing):
 
     def _judge_window(self, counter: GrowingInteger) -> None:
         """Raise if a long window gives what the start of a real stream gives, but only up to the overflow."""
-        ages = self._window(counter.overflow(), self._long_lead_in())
-        turn = len(ages) - _ROWS_FROM_TURN  # the row that overflows
+        ages = window_at(counter.overflow(), self._long_lead_in(), _ROWS_FROM_TURN)
+        wrap_row = len(ages) - _ROWS_FROM_TURN
         young = self._real_stream(len(ages))
         if young is None:
             return
-        up_to_turn, values = self._run_at(ages[: turn + 1])
-        if isinstance(up_to_turn, Fault) and up_to_turn.row:  # a fault hides what the rows before it did
-            up_to_turn, values = self._run_at(ages[: up_to_turn.row])
-        if not isinstance(up_to_turn, Fault):
-            self._require_on_course(ages[: len(up_to_turn.counts)], values)
+        up_to_wrap, values = self._run_at(ages[: wrap_row + 1])
+        if isinstance(up_to_wrap, Fault) and up_to_wrap.row:  # a fault hides what the rows before it did
+            up_to_wrap, values = self._run_at(ages[: up_to_wrap.row])
+        if not isinstance(up_to_wrap, Fault):
+            self._require_on_course(ages[: len(up_to_wrap.counts)], values)
 
         old, _ = self._run_at(ages)
         problem = self._problem_in(old)
         if problem is None and not isinstance(old, Fault):
-            problem = self._first_new_difference(young, old, turn)
-        if problem and problem.row >= turn:  # an earlier one may come from the jump in age
+            problem = self._first_new_difference(young, old, wrap_row)
+        if problem and problem.row >= wrap_row:  # an earlier one may come from the jump in age
             self._look_for_limits(counter.overflow())
             raise self._failure_at(ages, problem, [counter], _OPTION)
 
-    def _first_new_difference(self, young: Results, old: Results, turn: int) -> Problem | None:
-        """Return the first output that differs from row `turn` on, of those that had settled to being equal."""
+    def _first_new_difference(self, young: Results, old: Results, wrap_row: int) -> Problem | None:
+        """Return the first output that differs from row `wrap_row` on, of those that had settled to being equal."""
         problems = [
-            Problem(self._attempt(len(differs)), turn + int(differs[turn:].argmax()), Symptom.OUTPUT, old, number)
+            Problem(
+                self._attempt(len(differs)), wrap_row + int(differs[wrap_row:].argmax()), Symptom.OUTPUT, old, number
+            )
             for number, differs in self._differences(young, old).items()
-            if differs[turn:].any() and not differs[turn // 2 : turn].any()
+            if differs[wrap_row:].any() and not differs[wrap_row // 2 : wrap_row].any()
         ]
         first = min(problems, key=lambda problem: problem.row, default=None)
         return first and replace(first, clean=young.outputs[first.output][first.row])

@@ -62,6 +62,11 @@ def ages_near(stops: set[int], oldest: int) -> list[int]:
     return sorted(age for age in ages if WARM_UP_ROWS <= age <= oldest)
 
 
+def window_at(age: int, lead_in: int, rows: int = 1) -> Array:
+    """Return the ages of the warm-up, of a lead-in to this age, and of so many rows from it on."""
+    return np.array([*range(WARM_UP_ROWS), *range(max(age - lead_in, WARM_UP_ROWS), age + rows)])
+
+
 class Ageing(ABC):
     """Repeats some rows, with all of their counters set forward together, since firmware may compare them."""
 
@@ -234,12 +239,12 @@ class Ageing(ABC):
 
     def _fail_unless_a_jump_explains(self, age: int, suspects: list[GrowingInteger], option: str) -> None:
         """Raise if a short lead-in goes wrong just at this age, and a long one does not cure that."""
-        ages = _up_to(age, FEWEST_LEAD_IN_ROWS)
+        ages = window_at(age, FEWEST_LEAD_IN_ROWS)
         problem = self._problem_at(ages[WARM_UP_ROWS:].tolist())
         if problem is None or ages[problem.row] != age:
             return
         self._look_for_limits(age)
-        longer = _up_to(age, self._long_lead_in())
+        longer = window_at(age, self._long_lead_in())
         outcome, _ = self._run_at(longer)
         if isinstance(outcome, Fault):  # work at each multiple may hang on the backlog that the jump has made
             is_cured = longer[outcome.row] < age and age in ages_near(self._multiples(), age)
@@ -285,11 +290,6 @@ class Ageing(ABC):
         found = f"at prediction {number:,} of this input repeated, with the counting variables set forward to there"
         advice = self._advice(suspects, option)
         return failure_for(self._reruns, problem, self._picks, cause, advice, found, partial(self._run_at, ages))
-
-
-def _up_to(age: int, lead_in: int) -> Array:
-    """Return the ages of the warm-up and of a lead-in, and then this one."""
-    return np.array([*range(WARM_UP_ROWS), *range(max(age - lead_in, WARM_UP_ROWS), age + 1)])
 
 
 def _last_row(results: Results) -> Results:

@@ -69,7 +69,7 @@ class Reruns:
         self.seconds = 0.0  # nominal ones, spent so far
         self.failing_sequence: Batch | None = None  # of a stream: the sample, up to a row that fails even when clean
         self.steady = rehearsal.steady_outputs()  # by their indices
-        self.holds_budget = True
+        self.holds_budget = True  # false where this target's counts cannot stand for those that the budget is of
         self._clean = self._run_clean()
 
     def __len__(self) -> int:
