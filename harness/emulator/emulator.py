@@ -106,13 +106,13 @@ class Emulator(Target):
     def open(cls, elf: Path, platform: Platform, options: dict[str, Any]) -> Self:
         return cls(elf, **(options | {"core": platform} if platform.core else options))
 
-    @step(Action.CHANGE)
+    @step(Action.RUN_TO)
     def run_to(self, place: str) -> None:
         with self.lock:
             self._check_main()
             self._run_on(places.addresses(self.image, place), None, f"on the way to {place}")
 
-    @step(Action.CHANGE)
+    @step(Action.RUN_FOR)
     def run_for(self, cycles: float) -> None:
         with self.lock:
             self._check_main()
@@ -126,6 +126,7 @@ class Emulator(Target):
             number = places.exception_of(self._chip, self.image, handler)
             self._present.saved = None
             self._chip.around.registers.nvic.pending |= 1 << number
+            self._chip.around.raised_at = self._chip.around.clock
             self._chip.around.is_in_service = self._chip.around.has_started
 
     @step(Action.CHANGE)
@@ -334,9 +335,17 @@ class Emulator(Target):
 
     def _run_on(self, stops: Sequence[int], cycles: int | None, goal: str) -> None:
         self._present.saved = None
+        clock_before = self._chip.around.clock
+        slept_before = self._chip.around.slept
         with self._running():
             self._main.run(stops, cycles, goal)
         self._follow_flash_controller()
+        around = self._chip.around
+        elapsed = around.clock - clock_before
+        if cycles is not None:  # how far the last basic block passes the time is chance
+            elapsed = min(elapsed, cycles)
+        self.last_run.awake_cycles = elapsed - (around.slept - slept_before)
+        self.last_run.latency_cycles = None if around.raised_at is None else around.clock - around.raised_at
 
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:

@@ -1,9 +1,8 @@
-"""Follow a test's plain calls of one function, or its reads of one target's memory, and make their entry."""
+"""Follow what a test does to a target without a model, such as its calls of one function, and make the entry."""
 
 import functools
 import hashlib
 import json
-from abc import ABC, abstractmethod
 from typing import Any
 
 import numpy as np
@@ -23,11 +22,11 @@ from harness.target.target import Target
 
 _MOST_CASES = 8
 _MOST_CASE_LETTERS = 200
-_CALLS_PER_BATCH = 4096
+_STEPS_PER_BATCH = 4096
 
 
-class PlainUse(ABC):
-    """Gathers calls or reads as rows. What a test gave and got is hashed as text, since it may be of any C type."""
+class PlainUse:
+    """Gathers steps of one kind as rows. What a test gave and got is hashed as text, since it may be of any C type."""
 
     def __init__(self, key: Key, target: Target) -> None:
         self._entry = blank_entry(key, target)
@@ -52,10 +51,6 @@ class PlainUse(ABC):
             cases=self._cases,
         )
 
-    @abstractmethod
-    def add(self, target: Target, step: TargetUse, result: Any) -> None:
-        """Add a step that the test has taken, with what it returned."""
-
     def _add_row(self, inputs: list[Any], outputs: list[Any], cycles: int = 0, stack_bytes: int = 0) -> None:
         self._rows += 1
         given = _as_text(inputs)
@@ -70,6 +65,7 @@ class PlainReads(PlainUse):
     """The reads of one target's memory. Only their values are compared."""
 
     def add(self, target: Target, step: TargetUse, result: Any) -> None:
+        """Add a read, with the value that it gave."""
         given = dict(zip(("at", "shape", "dtype"), step.arguments, strict=False)) | dict(step.named)
         at = given["at"] if isinstance(given["at"], str) else "an address"
         if given.get("shape") is None and given.get("dtype") is None:
@@ -78,36 +74,23 @@ class PlainReads(PlainUse):
         self._add_row([at], [result])
 
 
-class PlainCalls(PlainUse):
-    """The calls of one function, with their cycles and memory."""
+class TimedUse(PlainUse):
+    """Steps in which the firmware runs, with what each one costs."""
 
     def __init__(self, key: Key, target: Target) -> None:
         super().__init__(key, target)
-        signature = signature_of(target.image, key.model)
-        self._return_type = signature.returns if signature else None
-        self._parameters = dict(signature.parameters or ()) if signature else {}
         self._stand_ins: set[str] = set()  # a stub hides what the real function does and takes
-        self._costs: list[tuple[int, int]] = []  # cycles and stack of the calls that the accumulator has yet to get
+        self._costs: list[tuple[int, int]] = []  # cycles and stack of the steps that the accumulator has yet to get
         self._heap_bytes: int | None = None
 
-    def add(self, target: Target, step: TargetUse, result: Call) -> None:
-        passed = self._with_types(step)
-        output_types = [ctype for value, ctype in passed if isinstance(value, Output)]
-        outputs = result.outputs
-        if len(output_types) == len(outputs):  # or else some Outputs are inside a struct
-            outputs = [
-                passed_without_addresses(value, ctype) if isinstance(value, dict) else value
-                for value, ctype in zip(outputs, output_types, strict=True)
-            ]
-        inputs = [passed_without_addresses(value, ctype) for value, ctype in passed]
-        returned = without_addresses(result.value, self._return_type)
-        count = result.cycles or result.instructions or 0
-        self._add_row(inputs, [returned, *outputs], count, result.stack_bytes)
+    def add_timed(
+        self, target: Target, inputs: list[Any], outputs: list[Any], count: int, stack_bytes: int = 0
+    ) -> None:
+        """Add a step that took `count` cycles, or instructions where those are the unit."""
+        self._add_row(inputs, outputs, count, stack_bytes)
         self._stand_ins.update(target.assumptions())
-        self._costs.append((count, result.stack_bytes))
-        if result.heap_bytes is not None:
-            self._heap_bytes = max(result.heap_bytes, self._heap_bytes or 0)
-        if len(self._costs) == _CALLS_PER_BATCH:
+        self._costs.append((count, stack_bytes))
+        if len(self._costs) == _STEPS_PER_BATCH:
             self._flush_costs()
 
     def entry(self) -> Entry:
@@ -115,14 +98,8 @@ class PlainCalls(PlainUse):
         entry = super().entry()
         return replace(entry, facts=entry.facts | {STAND_INS: sorted(self._stand_ins)})
 
-    def _with_types(self, step: TargetUse) -> list[tuple[Any, CType | None]]:
-        """Return each argument of a call with its parameter's type, or with None if it has no known parameter."""
-        in_order = iter(self._parameters.values())
-        passed = [(value, None if has_own_place(value) else next(in_order, None)) for value in step.arguments[1:]]
-        return passed + [(value, self._parameters.get(name)) for name, value in step.named.items()]
-
     def _flush_costs(self) -> None:
-        """Give the accumulator the waiting calls as one batch, which is far quicker than one by one."""
+        """Give the accumulator the waiting steps as one batch, which is far quicker than one by one."""
         if not self._costs:
             return
         counts, depths = np.array(self._costs).T
@@ -138,6 +115,39 @@ class PlainCalls(PlainUse):
         )
         self._accumulator.add((), Observation(results, self._image))
         self._costs.clear()
+
+
+class PlainCalls(TimedUse):
+    """The calls of one function, with their cycles and memory."""
+
+    def __init__(self, key: Key, target: Target) -> None:
+        super().__init__(key, target)
+        signature = signature_of(target.image, key.model)
+        self._return_type = signature.returns if signature else None
+        self._parameters = dict(signature.parameters or ()) if signature else {}
+
+    def add(self, target: Target, step: TargetUse, result: Call) -> None:
+        """Add a call, with its result."""
+        passed = self._with_types(step)
+        output_types = [ctype for value, ctype in passed if isinstance(value, Output)]
+        outputs = result.outputs
+        if len(output_types) == len(outputs):  # or else some Outputs are inside a struct
+            outputs = [
+                passed_without_addresses(value, ctype) if isinstance(value, dict) else value
+                for value, ctype in zip(outputs, output_types, strict=True)
+            ]
+        inputs = [passed_without_addresses(value, ctype) for value, ctype in passed]
+        returned = without_addresses(result.value, self._return_type)
+        if result.heap_bytes is not None:
+            self._heap_bytes = max(result.heap_bytes, self._heap_bytes or 0)
+        count = result.cycles or result.instructions or 0
+        self.add_timed(target, inputs, [returned, *outputs], count, result.stack_bytes)
+
+    def _with_types(self, step: TargetUse) -> list[tuple[Any, CType | None]]:
+        """Return each argument of a call with its parameter's type, or with None if it has no known parameter."""
+        in_order = iter(self._parameters.values())
+        passed = [(value, None if has_own_place(value) else next(in_order, None)) for value in step.arguments[1:]]
+        return passed + [(value, self._parameters.get(name)) for name, value in step.named.items()]
 
 
 def _shortened(json_list: str) -> str:

@@ -1,10 +1,11 @@
 """The gate's `Listener`: it hears all that tests do with firmware, and sorts that into entries."""
 
 import contextlib
+import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -14,7 +15,7 @@ from harness.firmware.files import read_firmware
 from harness.gate.details import Details, FailureDetails, Sketch, Title
 from harness.gate.facts import build_of, image_of
 from harness.gate.history import Histories
-from harness.gate.plain import PlainCalls, PlainReads, PlainUse
+from harness.gate.plain import PlainCalls, PlainReads, PlainUse, TimedUse
 from harness.gate.record import Build, Key
 from harness.gate.watch import Brief, CheckEntries, Watch
 from harness.target.device import Device
@@ -22,6 +23,8 @@ from harness.target.listening import Action, Batch, Check, Scores, TargetUse
 from harness.target.model import Model
 from harness.target.results import Results
 from harness.target.target import Target
+
+_Plain = TypeVar("_Plain", bound=PlainUse)
 
 
 class Parcel(Struct):
@@ -40,8 +43,8 @@ class Parcel(Struct):
 class _Use(NamedTuple):
     """What tells one plain use from another in a test. Targets that hold the same image share an entry."""
 
-    action: Action
-    function: str
+    check: str
+    name: str
     image: str
     target: str
 
@@ -63,7 +66,7 @@ class _Scope:
         return Key(self.test, self.target, model, check if number == 1 else f"{check} #{number}")
 
     def take_plain(self) -> list[CheckEntries]:
-        """End the plain calls and reads so far, and return their entries."""
+        """End the plain uses so far, and return their entries."""
         taken = []
         for use, details in self.plain.values():
             entry = use.entry()
@@ -147,8 +150,8 @@ class Recorder:
             # Histories are of use only with a baseline, whose image they are repeated on.
             result = self._histories.take(target, step, is_nested) if self._brief.entries else step.take(target)
             scope = self._fixture or self._test
-            if scope and not is_nested and step.action in (Action.CALL, Action.READ):
-                self._plain_use(scope, target, step).add(target, step, result)
+            if scope and not is_nested:
+                self._record(scope, target, step, result)
             return result
         finally:
             self._depth -= 1
@@ -197,19 +200,32 @@ class Recorder:
             sketch = Sketch(model, check, stream, self._sketches[title])
         return Watch(key, model, check, stream, self._brief, self._histories, sketch, deliver)
 
-    def _plain_use(self, scope: _Scope, target: Target, step: TargetUse) -> PlainUse:
-        """Return what gathers the calls of this step's function, or the reads of its target."""
-        is_call = step.action is Action.CALL
-        name = step.arguments[0] if is_call else "memory"
-        use = _Use(step.action, name, target.image.sha256, target.name)
+    def _record(self, scope: _Scope, target: Target, step: TargetUse, result: Any) -> None:
+        """Add a step that the test has taken to the entries that it belongs to, if there are any."""
+        if step.action is Action.CALL:
+            self._plain_use(scope, target, PlainCalls, step.arguments[0], "call").add(target, step, result)
+        elif step.action is Action.READ:
+            self._plain_use(scope, target, PlainReads, "memory", "read").add(target, step, result)
+        elif step.action is Action.RUN_FOR:
+            (cycles,) = *step.arguments, *step.named.values()
+            runs = self._plain_use(scope, target, TimedUse, "firmware", "run_for")
+            runs.add_timed(target, [int(cycles)], [], target.last_run.awake_cycles)
+        elif step.action is Action.RUN_TO:
+            (place,) = *step.arguments, *step.named.values()
+            name = re.sub(r":\d+$", "", place)  # a line's number changes from release to release
+            last = target.last_run
+            for check, count in (("run_to", last.awake_cycles), ("latency", last.latency_cycles)):
+                if count is not None:
+                    self._plain_use(scope, target, TimedUse, name, check).add_timed(target, [], [], count)
+
+    def _plain_use(self, scope: _Scope, target: Target, kind: type[_Plain], name: str, check: str) -> _Plain:
+        """Return what gathers the steps for the entry of this name and check, which is new if there are none yet."""
+        use = _Use(check, name, target.image.sha256, target.name)
         if use not in scope.plain:
             self._keep_build(target)
-            if is_call:
-                details = Details(Title.of(name, target)) if self._brief.reporting else None
-                scope.plain[use] = PlainCalls(scope.next_key(name, "call"), target), details
-            else:
-                scope.plain[use] = PlainReads(scope.next_key(name, "read"), target), None
-        return scope.plain[use][0]
+            details = Details(Title.of(name, target)) if kind is PlainCalls and self._brief.reporting else None
+            scope.plain[use] = kind(scope.next_key(name, check), target), details
+        return cast(_Plain, scope.plain[use][0])
 
     def _keep_build(self, device: Device) -> None:
         image = image_of(device)

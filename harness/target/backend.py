@@ -38,6 +38,8 @@ class LastRun:
     stack_room: int | None = None  # the bytes that were free in the stack that the linker script reserves
     stubs: dict[str, int | None] = field(default_factory=dict)  # the stated cycles of each stub that ran, by name
     extra_seconds: float = 0.0  # the nominal time of work in Python, which `Costs` does not cover
+    awake_cycles: int = 0  # this and the next are those of the last `run_to` or `run_for`
+    latency_cycles: int | None = None  # from the test's last interrupt to the end of that run; None if it raised none
 
 
 class Backend(Device, ABC):

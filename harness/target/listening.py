@@ -27,6 +27,8 @@ class Action(enum.Enum):
     OPEN = enum.auto()  # the constructor, whose first argument is the image
     CALL = enum.auto()
     READ = enum.auto()
+    RUN_TO = enum.auto()
+    RUN_FOR = enum.auto()
     MODEL = enum.auto()  # gives a Model that starts from the present state, or derives one from another Model
     MARK = enum.auto()
     RESET = enum.auto()

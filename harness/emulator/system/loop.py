@@ -167,7 +167,11 @@ class RunLoop:
 
     def _wait(self, sleep: Sleep, until: int | None, to_sleep: bool) -> End | None:
         """Sleep until the core wakes. If the leg ends first, return how."""
-        if end := self.sleeper.wait(sleep, self.timeline.now(), until, to_sleep):
+        now = self.timeline.now()
+        cycles_before = self.cpu.meter.cycles
+        end = self.sleeper.wait(sleep, now, until, to_sleep)
+        self.timeline.around.slept += self.cpu.meter.cycles - cycles_before
+        if end:
             return end
         self.sleep = None
         if sleep is Sleep.SPIN:  # the engines would stop at the endless loop again, before they reach the limit

@@ -126,6 +126,8 @@ class Surroundings:
     registers: Registers = field(default_factory=Registers)
     stubs: dict[int, Stub] = field(default_factory=dict)  # by the function's address
     clock: int = 0  # cycles since reset
+    slept: int = 0  # those of them that the core has slept through
+    raised_at: int | None = None  # the time at which the test last raised an interrupt
     retired: int = 0  # instructions since reset
     heap: tuple[int, int] = (0, 0)  # its start and its end
     has_started: bool = False  # start-up code has reached main, or has been skipped
